@@ -1,0 +1,1 @@
+"""One subpackage per framework: the only code that imports it."""

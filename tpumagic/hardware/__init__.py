@@ -1,0 +1,1 @@
+"""Chips, platforms, counters and traces. Nothing here imports a framework into the kernel."""

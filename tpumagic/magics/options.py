@@ -1,0 +1,56 @@
+"""Parsing a magic's line. One parser gives a magic its options, help and completions."""
+
+import argparse
+import shlex
+from typing import NoReturn
+
+from tpumagic.errors import InvalidValue
+
+MAX_LINE_CHARACTERS = 10_000
+
+
+class HelpShown(Exception):
+    """`--help` was answered, so the magic has nothing more to do."""
+
+
+class MagicParser(argparse.ArgumentParser):
+    def __init__(self, magic: str, description: str, example: str) -> None:
+        super().__init__(
+            prog=magic.replace("%", "%%"),  # argparse treats prog as a format string
+            description=description,
+            epilog="Example:\n" + "\n".join(f"    {line}" for line in example.splitlines()),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self.magic = magic
+
+    def error(self, message: str) -> NoReturn:
+        raise InvalidValue(f"{message}. See {self.magic} --help.")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise HelpShown
+
+    def parse_line(self, line: str) -> argparse.Namespace:
+        if len(line) > MAX_LINE_CHARACTERS:
+            self.error(f"the options are {len(line):,} characters long; the limit is {MAX_LINE_CHARACTERS:,}")
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as problem:
+            self.error(f"cannot read {line!r}: {problem}")
+        return self.parse_args(words)
+
+    def completions(self, previous_word: str) -> list[str]:
+        """What may follow `previous_word` on the magic's line."""
+        words: list[str] = []
+        for action in self._actions:
+            choices = [str(choice) for choice in action.choices or ()]
+            if previous_word in action.option_strings and choices:
+                return choices
+            words += action.option_strings or choices
+        return words
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)
