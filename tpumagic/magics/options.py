@@ -16,7 +16,7 @@ class HelpShown(Exception):
 class MagicParser(argparse.ArgumentParser):
     def __init__(self, magic: str, description: str, example: str) -> None:
         super().__init__(
-            prog=magic.replace("%", "%%"),  # argparse treats prog as a format string
+            prog=magic,
             description=description,
             epilog="Example:\n" + "\n".join(f"    {line}" for line in example.splitlines()),
             formatter_class=argparse.RawDescriptionHelpFormatter,
