@@ -1,0 +1,1 @@
+"""From what was recorded to findings. Pure functions that import no framework."""
