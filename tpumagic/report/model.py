@@ -1,7 +1,9 @@
 """The fields of a report. Unknown is always `None`, never 0."""
 
+import json
+import os
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 # "running" marks the snapshots that feed the live panel.
 Status = Literal["running", "finished", "failed", "interrupted", "stopped"]
@@ -130,3 +132,39 @@ class Report:
     environment: Environment = field(default_factory=Environment)
     error: str | None = None  # "TypeName: message" of what ended the run
     notes: list[str] = field(default_factory=list)  # what could not be measured, and why
+
+    # The imports below are local because each of those modules is built on this one.
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict, versioned JSON data."""
+        from tpumagic.report.schema import encode
+
+        return encode(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.json`, which `load_report` opens, or `.html`, one self-contained page. The write is atomic."""
+        from tpumagic.report.files import check_writable, write_atomically
+
+        target = check_writable(path)
+        if target.suffix.lower() == ".html":
+            from tpumagic.display.pages import report_page
+
+            write_atomically(target, report_page(self))
+        else:
+            write_atomically(target, json.dumps(self.to_dict(), allow_nan=False, separators=(",", ":")) + "\n")
+
+    def figure(self) -> Any:
+        """Every curve, with all its points, as a plotly `Figure`."""
+        from tpumagic.display.figures import report_figure
+
+        return report_figure(self)
+
+    def __repr__(self) -> str:
+        from tpumagic.display.text import report_text
+
+        return report_text(self)
+
+    def _repr_html_(self) -> str:
+        from tpumagic.display.pages import report_html
+
+        return report_html(self)

@@ -1,0 +1,121 @@
+"""Invented reports, for the tests and benchmarks of everything that draws or saves one."""
+
+import math
+import random
+from dataclasses import replace
+
+from tpumagic.report import (
+    CAUSES,
+    DeviceUse,
+    Environment,
+    Finding,
+    HostUse,
+    LineCost,
+    OpCost,
+    Report,
+    Series,
+    TimeSeries,
+    TraceSummary,
+)
+
+GIB = 2**30
+
+
+def seconds(**by_cause):
+    return {**dict.fromkeys(CAUSES, 0.0), **by_cause}
+
+
+def bare_report(**changes):
+    """A cell in which nothing could be measured."""
+    return replace(Report("bare", "finished", 2.0, seconds(unexplained=2.0)), **changes)
+
+
+def curve(value_at, last_step=1188, points=200, source=""):
+    steps = sorted({1 + (last_step - 1) * index // max(points - 1, 1) for index in range(points)})
+    return Series(steps, [value_at(step / last_step) for step in steps], source)
+
+
+def full_report(points=200, last_step=1188, **changes):
+    """Every field is filled."""
+    noise = random.Random(0)
+
+    def falling(done):
+        return 0.1 + 2.2 * math.exp(-5 * done) * noise.uniform(0.85, 1.15)
+
+    report = Report(
+        name="baseline",
+        status="finished",
+        wall_seconds=41.7,
+        breakdown=seconds(busy=27.9, startup=4.5, input=8.6, host=0.7),
+        started_at="2026-01-02T03:04:05+00:00",
+        steps=last_step,
+        total_steps=last_step,
+        epochs=12,
+        idle_fraction=0.25,
+        idle_source="estimate",
+        counter_idle_fraction=0.27,
+        devices_used=8,
+        devices_available=8,
+        flops_per_step=7.4e12,
+        mxu_fraction=0.15,
+        series={
+            "loss": curve(falling, last_step, points, "each step's loss"),
+            "val_loss": curve(lambda done: falling(done) + 0.2, last_step, min(points, 12), "after each epoch"),
+            "learning_rate": curve(lambda _: 0.001, last_step, points, "read inside the step"),
+            "intended_learning_rate": curve(lambda done: 0.001 * 0.1**done, last_step, points),
+            "accuracy": curve(lambda done: 1 - falling(done) / 3, last_step, points, "tpumagic.log"),
+        },
+        findings=[
+            Finding(
+                "input-bound",
+                "warning",
+                "the TPU waited 8.6 s for batches. Without the wait: about 1.3x faster.",
+                "train = train.map(decode, num_parallel_calls=tf.data.AUTOTUNE)\n"
+                "train = train.prefetch(tf.data.AUTOTUNE)",
+                line=2,
+                seconds_lost=8.6,
+            ),
+            Finding("low-mxu", "note", "the matrix units did 15% of their peak.", "%tpu_setup keras --precision bf16"),
+        ],
+        lines=[
+            LineCost(2, "line 2", "model.fit(train, epochs=12)", "input", 8.6),
+            LineCost(2, "line 7 of report()", "print(float(loss))", "host", 0.7),
+        ],
+        device_use=TimeSeries(
+            [41.7 * (index + 1) / points for index in range(points)],
+            [0.0 if index < points / 9 else noise.uniform(0.7, 0.8) for index in range(points)],
+        ),
+        devices=[DeviceUse(f"TPU:{index}", 0.75, 0.73, 5 * GIB, 16 * GIB) for index in range(8)],
+        host=HostUse(0.42, 30 * GIB, 330 * GIB),
+        trace=TraceSummary(
+            "traces/baseline",
+            1.5,
+            0.23,
+            [OpCost(f"fusion.{index}", 0.2 / (index + 1), 48) for index in range(10)],
+            [DeviceUse("TPU:0", 0.77)],
+            "xprof --logdir traces/baseline",
+        ),
+        environment=Environment(
+            "Kaggle", "v5e", "TPU", "Keras on JAX", 128, "float32", 224, 330 * GIB, 0, 1, {"jax": "0.7.2"}
+        ),
+        notes=["The counters answered late twice."],
+    )
+    return replace(report, **changes)
+
+
+def report_saying(text):
+    """`text` stands in every field that can hold a user's words."""
+    return full_report(
+        points=5,
+        name=text,
+        status="failed",
+        started_at=text,
+        series={"loss": Series([1, 2], [1.0, 0.5], text), text: Series([1, 2], [1.0, 0.5], text)},
+        findings=[Finding(text, "error", text, text, 1)],
+        lines=[LineCost(1, text, text, text, 1.0)],
+        devices=[DeviceUse(text)],
+        trace=TraceSummary(text, 1.0, 0.5, [OpCost(text, 1.0, 1)], [], text),
+        environment=Environment(text, text, "TPU", text, precision=text, versions={text: text}),
+        error=text,
+        notes=[text],
+    )

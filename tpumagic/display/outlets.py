@@ -1,0 +1,160 @@
+"""Where frames go: a widget, a display handle, or a terminal."""
+
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from tpumagic.display import frontend
+from tpumagic.display.scripts import bundle_script, upgrade_script
+
+Bundle = dict[str, Any]
+
+# Some front ends draw outputs in batches, and would never run a script that was erased at once.
+_SCRIPT_SECONDS = 2.0
+_RESTORE_GAP_SECONDS = 0.2
+
+
+class Showable(Protocol):
+    def _repr_html_(self) -> str: ...
+
+
+def show(report: Showable, as_text: bool = False) -> None:
+    """Shows a finished report or comparison in the best form that the front end takes."""
+    if as_text or frontend.kernel_shell() is None:
+        print_safely(str(report), sys.stdout)
+        return
+    show_bundle({"text/html": report._repr_html_(), "text/plain": str(report)})
+    if frontend.is_kaggle_batch():
+        print(report)  # its log holds only what was printed
+
+
+def show_bundle(bundle: Bundle) -> None:
+    frontend.kernel_shell().display_pub.publish(bundle)
+
+
+def print_safely(text: str, stream: Any) -> None:
+    """A log that is not UTF-8 gets question marks rather than an exception."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+
+
+class _Slot:
+    """One output of the cell, which can be rewritten."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._publisher = frontend.kernel_shell().display_pub
+        self._transient = {"display_id": uuid.uuid4().hex}
+        self._bundle = bundle
+        self.add_to_cell()
+
+    def add_to_cell(self) -> None:
+        self._publisher.publish(self._bundle, transient=self._transient)
+
+    def rewrite(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        self._publisher.publish(bundle, transient=self._transient, update=True)
+
+
+class Outlet:
+    """Drops every frame. Subclasses take a frame as two functions, and render only the forms that they need."""
+
+    def send(self, html: Callable[[], str], text: Callable[[], str]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class TerminalOutlet(Outlet):
+    def send(self, html: Callable[[], str], text: Callable[[], str]) -> None:
+        print_safely(text(), sys.stderr)  # a script's own output stays as it was
+
+
+class _CellOutlet(Outlet):
+    def __init__(self, first: Bundle, survives_clearing: bool, with_charts: bool = True) -> None:
+        self._slot = _Slot(first)
+        self._scripts = _Slot({"text/html": _scripts()}) if with_charts and not frontend.is_batch() else None
+        self._opened_at = self._restored_at = time.monotonic()
+        self._process = os.getpid()
+        self._cleared = False
+        self._stop_watching = frontend.after_clear_output(self._on_clear) if survives_clearing else None
+
+    def _on_clear(self) -> None:
+        if os.getpid() == self._process:
+            self._cleared = True
+            if time.monotonic() - self._restored_at > _RESTORE_GAP_SECONDS:
+                self._tidy()
+
+    def _tidy(self) -> None:
+        if self._cleared:
+            self._cleared, self._restored_at = False, time.monotonic()
+            self._slot.add_to_cell()
+        if time.monotonic() - self._opened_at > _SCRIPT_SECONDS:
+            self._erase_scripts()
+
+    def _erase_scripts(self) -> None:
+        scripts, self._scripts = self._scripts, None
+        if scripts:
+            scripts.rewrite({})
+
+    def close(self) -> None:
+        if self._stop_watching:
+            self._stop_watching()
+        self._erase_scripts()
+        self._slot.rewrite({})
+
+
+_bundle_sent = False
+
+
+def _scripts() -> str:
+    global _bundle_sent
+    # Colab gives each cell a page of its own, so a bundle sent once would serve one cell.
+    if _bundle_sent or frontend.is_colab():
+        return upgrade_script()
+    _bundle_sent = True
+    return upgrade_script() + bundle_script()
+
+
+class TextOutlet(_CellOutlet):
+    def __init__(self, survives_clearing: bool) -> None:
+        super().__init__({"text/plain": "Starting…"}, survives_clearing, with_charts=False)
+
+    def send(self, html: Callable[[], str], text: Callable[[], str]) -> None:
+        self._slot.rewrite({"text/plain": text()})
+        self._tidy()
+
+
+class HtmlOutlet(_CellOutlet):
+    def __init__(self, survives_clearing: bool) -> None:
+        super().__init__({"text/plain": "Starting…"}, survives_clearing)
+
+    def send(self, html: Callable[[], str], text: Callable[[], str]) -> None:
+        self._slot.rewrite({"text/html": html(), "text/plain": text()})
+        self._tidy()
+
+
+class WidgetOutlet(_CellOutlet):
+    """A core widget, because front ends lack the code for any other that was installed after the page opened."""
+
+    def __init__(self, survives_clearing: bool) -> None:
+        import ipywidgets
+
+        self._widget = ipywidgets.HTML("Starting…", layout={"width": "100%", "margin": "0"})
+        # Written out because display() of ipywidgets 7 ignores the id that lets an output be erased.
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
+        hint = "The live panel is a widget. If it does not show, add --panel html."
+        super().__init__({"application/vnd.jupyter.widget-view+json": view, "text/plain": hint}, survives_clearing)
+
+    def send(self, html: Callable[[], str], text: Callable[[], str]) -> None:
+        self._widget.value = str(html())
+        self._tidy()
+
+    def close(self) -> None:
+        super().close()
+        self._widget.value = ""  # a front end may save a closed widget's last state in the notebook
+        for part in (self._widget, self._widget.layout, self._widget.style):
+            part.close()

@@ -1,0 +1,26 @@
+"""The scripts that turn SVG charts into plotly charts."""
+
+import gzip
+from base64 import b64encode
+from functools import cache
+from importlib.resources import files
+
+from tpumagic.display.markup import Html
+
+
+@cache
+def upgrade_script() -> Html:
+    from plotly.offline import get_plotlyjs_version
+
+    lines = (line.strip() for line in files(__package__).joinpath("upgrade.js").read_text("utf-8").splitlines())
+    code = "\n".join(line for line in lines if line and not line.startswith("//"))
+    return Html(f"<script>{code.replace('PLOTLY_VERSION', get_plotlyjs_version())}</script>")
+
+
+@cache
+def bundle_script() -> Html:
+    """The installed plotly.js, about 2 MB, so that charts are interactive offline. It follows `upgrade_script`."""
+    from plotly.offline import get_plotlyjs
+
+    packed = b64encode(gzip.compress(get_plotlyjs().encode(), compresslevel=1, mtime=0)).decode()
+    return Html(f"<script>window.tpumagicCharts.unpack('{packed}')</script>")

@@ -1,0 +1,91 @@
+"""Reports as plain text, for terminals and logs."""
+
+import textwrap
+from collections.abc import Sequence
+
+from tpumagic.display import wording
+from tpumagic.display.wording import UNAVAILABLE, duration, label, number, percent, plain
+from tpumagic.report import DeviceUse, Finding, Report, TraceSummary
+
+MAX_ROWS = 10
+MAX_DEVICES = 16
+
+
+def report_text(report: Report) -> str:
+    spent = (f"{wording.cause_name(cause)} {duration(s)}" for cause, s in wording.time_spent(report).items())
+    verdict = [wording.header(report), f"Idle {wording.idle_with_source(report)}   {' · '.join(spent)}".rstrip()]
+    if measures := wording.other_measures(report):
+        verdict.append(" · ".join(measures))
+    if report.error:
+        verdict.append(f"Ended by {plain(report.error)}")
+    costs = [
+        [duration(cost.seconds), wording.cause_name(cost.cause), label(cost.where), label(cost.source.strip(), 80)]
+        for cost in report.lines[:5]
+    ]
+    parts = [
+        "\n".join(verdict),
+        "\n".join(map(_finding, report.findings[:MAX_ROWS])) or wording.no_findings(report),
+        _curves(report),
+        _titled("Costliest lines (idle time):", columns(costs)),
+        _trace(report.trace) if report.trace else "",
+        _notes(report),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def progress_line(report: Report) -> str:
+    total = f" of {report.total_steps:,}" if report.total_steps else ""
+    parts = [
+        f"{label(report.name)}: {duration(report.wall_seconds)}",
+        f"step {wording.count(report.steps)}{total}",
+        f"loss {number(wording.latest(report, 'loss'))}",
+        f"learning rate {number(wording.latest(report, 'learning_rate'))}",
+        f"idle {wording.idle_with_source(report)}",
+    ]
+    if report.total_steps:
+        parts.append(f"time left {wording.time_left(report)}")
+    return " · ".join([*parts, *map(wording.finding_title, report.findings[:3])])
+
+
+def devices_text(report: Report) -> str:
+    rows = [_device(device) for device in report.devices[:MAX_DEVICES]]
+    parts = [columns(rows) or f"Device counters {UNAVAILABLE}", wording.host_use(report.host), _notes(report)]
+    return "\n".join(filter(None, parts))
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _titled(title: str, body: str) -> str:
+    return body and f"{title}\n{textwrap.indent(body, '  ')}"
+
+
+def _finding(finding: Finding) -> str:
+    said = f"{wording.finding_title(finding)}: {plain(finding.message)} ({wording.finding_weight(finding)})"
+    return said + ("\n  Fix: " + plain(finding.fix).replace("\n", "\n       ") if finding.fix else "")
+
+
+def _curves(report: Report) -> str:
+    rows = [
+        [label(name), f"{number(series.values[0])} → {number(series.values[-1])}", label(series.source, 100)]
+        for name, series in list(report.series.items())[:20]
+        if series.values
+    ]
+    return _titled("Curves (first → last):", columns(rows))
+
+
+def _device(device: DeviceUse) -> list[str]:
+    duty_cycle = percent(device.duty_cycle_fraction, UNAVAILABLE)
+    return [label(device.name), f"duty cycle {duty_cycle}", f"memory {wording.memory(device)}"]
+
+
+def _trace(trace: TraceSummary) -> str:
+    ops = columns([[duration(op.seconds), f"{op.count:,}x", label(op.name, 80)] for op in trace.ops[:MAX_ROWS]])
+    command = trace.xprof_command and f"  Open it with: {plain(trace.xprof_command)}"
+    return "\n".join(filter(None, [wording.trace_summary(trace), textwrap.indent(ops, "  "), command]))
+
+
+def _notes(report: Report) -> str:
+    return "\n".join(f"Note: {plain(note, 600)}" for note in report.notes[:MAX_ROWS])

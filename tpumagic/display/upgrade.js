@@ -1,0 +1,109 @@
+// Swaps each chart's SVG for a plotly chart. Whatever fails here, the SVG stays.
+window.tpumagicCharts ??= (() => {
+  const holders = document.getElementsByClassName("tpumagic-chart");
+  // A frame replaces all of the panel's HTML, so plots are kept here and moved into each new frame.
+  const plots = new Map();
+  const handled = new WeakSet();
+  const config = {
+    displaylogo: false,
+    showSendToCloud: false,
+    showTips: false,
+    typesetMath: false,
+    doubleClick: "autosize",
+    modeBarButtons: [["zoom2d", "pan2d", "autoScale2d"]],
+  };
+  let plotly, loading;
+
+  function load(fetchCode) {
+    loading ??= fetchCode().then((code) => {
+      // A private module: the page may have require.js, or another plotly.js, of its own.
+      const module = { exports: {} }, theirs = window.Plotly;
+      new Function("module", "exports", "define", code)(module, module.exports);
+      if (theirs) window.Plotly = theirs;
+      plotly = module.exports;
+      scan();
+    }).catch((problem) => {
+      loading = undefined;
+      console.warn("tpumagic: charts stay static:", problem);
+    });
+  }
+
+  function draw(plot) {
+    const holder = plot.parentNode;
+    if (!holder?.clientWidth || plot._dragging) return;
+    const figure = JSON.parse(holder.dataset.figure);
+    const axis = { gridcolor: "#80808040", zeroline: false, automargin: true, exponentformat: "e" };
+    for (const title of [figure.xaxis.title, figure.yaxis.title]) Object.assign(title, { standoff: 4, font: { size: 11 } });
+    for (const trace of figure.data) if (trace.line) Object.assign(trace, { line: { width: 1.5, ...trace.line }, marker: { size: 4 } });
+    plotly.react(plot, figure.data, {
+      width: holder.clientWidth,
+      height: holder.clientHeight,
+      margin: { l: 52, r: 12, t: 8, b: 34 },
+      font: { color: "#808080", size: 10, family: "sans-serif" },
+      paper_bgcolor: "#0000",
+      plot_bgcolor: "#0000",
+      modebar: { bgcolor: "#0000", color: "#808080", activecolor: "#2f81e0" },
+      showlegend: false,
+      hovermode: "x",
+      uirevision: figure.yaxis.type ?? "linear",
+      xaxis: { ...axis, showgrid: false, exponentformat: "SI", hoverformat: ",~f", ...figure.xaxis },
+      yaxis: { ...axis, hoverformat: ".5~g", ...figure.yaxis },
+    }, config).then(() => (holder.firstElementChild.style.visibility = "hidden"));
+  }
+
+  const sizes = new ResizeObserver((changes) => changes.forEach((change) => draw(change.target)));
+
+  function scan() {
+    if (!plotly) return;
+    for (const holder of holders) {
+      if (handled.has(holder) || !holder.dataset.figure) continue;
+      handled.add(holder);
+      const key = holder.dataset.live ?? holder;
+      let plot = plots.get(key);
+      if (plot?.isConnected) continue;
+      if (plot) {
+        holder.append(plot);
+        if (plot.data) holder.firstElementChild.style.visibility = "hidden";
+        draw(plot);
+      } else {
+        plot = holder.appendChild(document.createElement("div"));
+        plot.style.cssText = "position:absolute;inset:0";
+        plots.set(key, plot);
+        sizes.observe(plot);
+      }
+    }
+  }
+
+  // Frees the plots whose output has gone. One that comes back is drawn anew.
+  setInterval(() => {
+    for (const [key, plot] of plots) {
+      if (plot.isConnected) continue;
+      const holder = plot.parentNode;
+      plots.delete(key);
+      sizes.unobserve(plot);
+      plotly.purge(plot);
+      plot.remove();
+      if (holder) {
+        handled.delete(holder);
+        holder.firstElementChild.style.visibility = "";
+      }
+    }
+  }, 10000);
+
+  new MutationObserver(scan).observe(document.documentElement, { childList: true, subtree: true });
+
+  // Where the kernel sent no plotly.js, it is fetched only once someone points at a chart.
+  let asked;
+  document.addEventListener("pointerover", (event) => {
+    if (asked || loading || !event.target.closest?.(".tpumagic-chart")) return;
+    asked = true;
+    load(async () => (await fetch("https://cdn.plot.ly/plotly-PLOTLY_VERSION.min.js")).text());
+  });
+
+  return {
+    unpack(packed) {
+      const bytes = new Blob([Uint8Array.from(atob(packed), (character) => character.charCodeAt(0))]);
+      load(() => new Response(bytes.stream().pipeThrough(new DecompressionStream("gzip"))).text());
+    },
+  };
+})();

@@ -1,0 +1,182 @@
+"""How figures and facts are put into words, the same in text and in HTML."""
+
+import math
+
+from tpumagic.report import DeviceUse, Finding, HostUse, Report, TraceSummary
+
+UNKNOWN = "unknown"
+UNAVAILABLE = "unavailable"
+
+
+def plain(text: str, limit: int = 2000) -> str:
+    """Someone's text, cut to `limit`, with what a terminal would obey or UTF-8 cannot hold spelled as escapes."""
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text[: limit + 1])
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def label(text: str, limit: int = 60) -> str:
+    """Like `plain`, on one line."""
+    return plain(text.replace("\n", " ").replace("\t", " "), limit)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None or not math.isfinite(seconds):
+        return UNKNOWN
+    if seconds <= 0:
+        return "0 s"
+    if seconds < 0.0009995:
+        return f"{seconds * 1e6:.3g} µs"
+    if seconds < 0.9995:
+        return f"{seconds * 1e3:.3g} ms"
+    if seconds < 600:
+        return f"{seconds:.1f} s"
+    minutes = round(seconds / 60)
+    return f"{seconds / 60:.1f} min" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60:02} min"
+
+
+def percent(fraction: float | None, missing: str = UNKNOWN) -> str:
+    if fraction is None:
+        return missing
+    return "<1%" if 0 < fraction <= 0.005 else f"{max(fraction, 0):.0%}"
+
+
+def count(value: int | None) -> str:
+    return UNKNOWN if value is None else f"{value:,}"
+
+
+def counted(value: int, noun: str) -> str:
+    return f"{value:,} {noun}{'' if value == 1 else 's'}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}".replace("nan", "NaN")
+
+
+def size(value_bytes: int | None) -> str:
+    if value_bytes is None:
+        return UNKNOWN
+    unit, power = next(((u, p) for u, p in (("GiB", 30), ("MiB", 20)) if value_bytes >= 2**p), ("KiB", 10))
+    return f"{value_bytes / 2**power:,.1f} {unit}"
+
+
+def memory(use: DeviceUse | HostUse) -> str:
+    if use.memory_bytes is None:
+        return UNAVAILABLE
+    return size(use.memory_bytes) + (f" of {size(use.memory_limit_bytes)}" if use.memory_limit_bytes else "")
+
+
+def host_use(host: HostUse) -> str:
+    return f"Host: CPU {percent(host.cpu_fraction, UNAVAILABLE)} · memory {memory(host)}"
+
+
+def placement(report: Report) -> str:
+    """Where the work ran."""
+    kind, chip = report.environment.device_kind, report.environment.chip
+    tpu = f"TPU {label(chip)}" if chip else "TPU"
+    if kind is None:
+        return f"{tpu} present, use unknown" if chip else "Device unknown"
+    if kind != "TPU" and chip:
+        return f"Ran on the {kind}, not on the {tpu}"
+    place = {"TPU": tpu, "GPU": "GPU", "CPU": "No TPU: the CPU plays the device"}[kind]
+    if report.devices_used is None or report.devices_available is None:
+        return place
+    if kind == "CPU" and report.devices_available == 1:
+        return place
+    return f"{place}, {report.devices_used:,} of {counted(report.devices_available, 'device')}"
+
+
+def setting(report: Report) -> list[str]:
+    environment = report.environment
+    parts = [placement(report)]
+    if environment.host_count > 1:
+        parts.append(f"job of {environment.host_count:,} hosts")
+    if environment.framework:
+        parts.append(label(environment.framework))
+    return parts
+
+
+def header(report: Report) -> str:
+    took = duration(report.wall_seconds)
+    work = f"{took}, steps unknown" if report.steps is None else f"{counted(report.steps, 'step')} in {took}"
+    status = "partial (saved while running)" if report.status == "running" else report.status
+    return " · ".join([*setting(report), work, status])
+
+
+def idle_share(report: Report) -> str:
+    if report.idle_fraction is None:
+        return UNKNOWN
+    return {"lower": "at least ", "upper": "at most ", None: ""}[report.idle_bound] + percent(report.idle_fraction)
+
+
+def idle_with_source(report: Report) -> str:
+    known = report.idle_fraction is not None and report.idle_source
+    return idle_share(report) + (f" ({report.idle_source})" if known else "")
+
+
+def other_measures(report: Report) -> list[str]:
+    """What stands beside the idle share."""
+    measures = []
+    if report.counter_idle_fraction is not None and report.idle_source != "counters":
+        measures.append(f"Idle {percent(report.counter_idle_fraction)} (counters)")
+    if report.trace and report.idle_source != "trace":
+        measures.append(f"Idle {percent(report.trace.idle_fraction)} (trace)")
+    if report.mxu_fraction is not None:
+        measures.append(f"MXU use {percent(report.mxu_fraction)} (estimate)")
+    elif report.environment.device_kind == "TPU":
+        measures.append(f"MXU use {UNKNOWN}")
+    return measures
+
+
+def cause_name(cause: str) -> str:
+    return "start-up" if cause == "startup" else label(cause)
+
+
+def time_spent(report: Report) -> dict[str, float]:
+    """The causes large enough to be worth a mention."""
+    least_seconds = max(report.wall_seconds / 1000, 0)
+    return {cause: seconds for cause, seconds in report.breakdown.items() if seconds > least_seconds}
+
+
+def finding_title(finding: Finding) -> str:
+    return label(finding.code) + ("" if finding.line is None else f", line {finding.line}")
+
+
+def finding_weight(finding: Finding) -> str:
+    return finding.severity + (f", {duration(finding.seconds_lost)} lost" if finding.seconds_lost else "")
+
+
+def no_findings(report: Report) -> str:
+    return "No findings." if report.idle_fraction is not None else "No findings, but no device work was measured."
+
+
+def trace_summary(trace: TraceSummary) -> str:
+    return f"Trace: idle {percent(trace.idle_fraction)} over a window of {duration(trace.window_seconds)}"
+
+
+def latest(report: Report, series_name: str) -> float | None:
+    series = report.series.get(series_name)
+    return series.values[-1] if series and series.values else None
+
+
+def training_seconds(report: Report) -> float:
+    return report.wall_seconds - report.breakdown.get("startup", 0.0)
+
+
+def steps_per_second(report: Report) -> float | None:
+    """The mean since start-up ended."""
+    seconds = training_seconds(report)
+    return report.steps / seconds if report.steps and report.steps > 0 and seconds > 1e-9 else None
+
+
+def rate(per_second: float | None) -> str:
+    return number(per_second and (per_second if per_second >= 1000 else float(f"{per_second:.3g}")))
+
+
+def time_left(report: Report) -> str:
+    speed = steps_per_second(report)
+    if speed is None or report.total_steps is None or report.steps is None:
+        return UNKNOWN
+    return duration(math.ceil(max(report.total_steps - report.steps, 0) / speed)).replace(".0 s", " s")

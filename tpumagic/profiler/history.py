@@ -1,0 +1,106 @@
+"""This kernel's recent reports, and finding a report by name or path."""
+
+import itertools
+import os
+from collections import deque
+from typing import TYPE_CHECKING
+
+from tpumagic.errors import InvalidValue
+from tpumagic.report import Report
+from tpumagic.report.files import PathLike, as_path, read_report
+
+if TYPE_CHECKING:
+    from tpumagic.display.comparison import Comparison
+
+MAX_REMEMBERED = 32
+MAX_COMPARED = 6
+
+# %reload_ext reloads only the top package, so these outlive it.
+_reports: deque[Report] = deque(maxlen=MAX_REMEMBERED)
+_numbers = itertools.count(1)
+
+
+def remember(report: Report) -> None:
+    _reports.append(report)
+
+
+def next_name() -> str:
+    taken = {report.name for report in _reports}
+    return next(name for number in _numbers if (name := f"run-{number}") not in taken)
+
+
+def last_report() -> Report | None:
+    """The report of the latest profiled run, or None before the first."""
+    return _reports[-1] if _reports else None
+
+
+def load_report(path: PathLike, *more_paths: PathLike) -> Report:
+    """Open a saved `.json` report or an `.xplane.pb` trace. Several files, one per host, give the whole job."""
+    return _as_one_job([_read(each) for each in (path, *more_paths)])
+
+
+def find_report(*names_or_paths: str) -> Report:
+    """What %tpu_report shows."""
+    if names_or_paths:
+        return _as_one_job([_find(each) for each in names_or_paths])
+    if not _reports:
+        raise InvalidValue("No run has been profiled yet. Run a cell under %%tpu_profile, or give a saved .json file.")
+    return _reports[-1]
+
+
+def compare(*runs: Report | PathLike) -> "Comparison":
+    """Runs side by side, each a name, a path or a Report; the first is the baseline.
+
+    One run is compared with the latest. With none, the latest six are compared.
+    """
+    from tpumagic.display.comparison import Comparison
+
+    if len(runs) > MAX_COMPARED:
+        raise InvalidValue(f"At most {MAX_COMPARED} runs can be compared at once, got {len(runs)}.")
+    chosen = list(runs or list(_reports)[-MAX_COMPARED:])
+    reports = [_find(run) for run in chosen]
+    if len(reports) == 1 and _reports and _reports[-1] is not reports[0]:
+        chosen.append(_reports[-1])
+        reports.append(_reports[-1])
+    if len(reports) < 2:
+        raise InvalidValue(f"Comparing needs two runs or saved .json files, got {len(reports)}. {_known_runs()}")
+    names = [report.name for report in reports]
+    # Files from two kernels are often both "run-1"; the paths then tell them apart.
+    labels = [
+        name if names.count(name) == 1 or isinstance(run, Report) else os.path.basename(run)
+        for name, run in zip(names, chosen, strict=True)
+    ]
+    return Comparison(reports, labels)
+
+
+def _find(run: Report | PathLike) -> Report:
+    if isinstance(run, Report):
+        return run
+    for report in reversed(_reports):
+        if report.name == run:
+            return report
+    if not os.path.exists(as_path(run)):
+        raise InvalidValue(f"There is no run or file named {os.fspath(run)!r}. {_known_runs()}")
+    return _read(run)
+
+
+def _known_runs() -> str:
+    names = dict.fromkeys(repr(report.name) for report in _reports)
+    return f"Runs in this kernel: {', '.join(names)}." if names else "No run has been profiled in this kernel yet."
+
+
+def _read(path: PathLike) -> Report:
+    source = as_path(path)
+    if os.fspath(path).endswith(".xplane.pb"):
+        from tpumagic.profiler.recording import report_from_trace
+
+        return report_from_trace(source)
+    return read_report(path)
+
+
+def _as_one_job(reports: list[Report]) -> Report:
+    if len(reports) == 1:
+        return reports[0]
+    from tpumagic.diagnosis.merging import merge_hosts
+
+    return merge_hosts(reports)
