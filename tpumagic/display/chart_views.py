@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tpumagic.display.charts import RED, Chart, Curve
 from tpumagic.display.figures import browser_figure
-from tpumagic.display.markup import MUTED, WASH, Html, muted, row, tag
+from tpumagic.display.markup import MUTED, WASH, Html, join, muted, row, tag
 from tpumagic.display.svg import chart_svg
 from tpumagic.display.wording import number
 
@@ -20,15 +20,18 @@ _SWATCHES = {
 }
 
 
-def chart_grid(charts: Sequence[Chart], points: int, live_id: str | None = None) -> Html:
+def chart_grid(charts: Sequence[Chart], points: int, live_id: str | None = None, then: str = "") -> Html:
     """Draws about `points` points in all; the first chart gets a triple share.
 
-    A chart keeps its zoom from frame to frame while `live_id` is the same.
+    A chart keeps its zoom from frame to frame while `live_id` is the same. `then` follows the charts, and fills
+    their last row where that would hold a single one.
     """
     share = points // (len(charts) + 2)
     cards = [_card(chart.thinned(share if index else 3 * share), live_id) for index, chart in enumerate(charts)]
+    if then and len(cards) % 3 == 1:
+        return row([*cards, tag("div", "flex:2 1 536px;min-width:0", then)])
     # Empty cards keep those of a short last row as wide as the rest.
-    return row([*cards, *[tag("div", "flex:1 1 260px;margin-right:8px")] * 2]) if cards else Html()
+    return join([row([*cards, *[tag("div", "flex:1 1 260px;margin-right:8px")] * 2]), then])
 
 
 def _card(chart: Chart, live_id: str | None) -> Html:
@@ -58,7 +61,7 @@ def _legend_entry(curve: Curve) -> Html:
     source = curve.source and tag("span", MUTED, f" ({curve.source})")
     entry = [swatch, f" {curve.name}", source]
     if marked := curve.non_finite_x:
-        entry += [tag("div", "", tag("b", f"color:{RED}", "✕"), f" NaN or inf, first at {number(marked[0])}")]
+        entry += [tag("div", "", tag("b", f"color:{RED}", "✕"), f" NaN or inf, first at step {number(marked[0])}")]
     return tag("div", "font-size:12px", *entry)
 
 

@@ -13,7 +13,7 @@ def browser_figure(chart: Chart) -> dict[str, Any]:
     traces = _traces(chart)
     for trace in traces:
         trace["x"] = [round(x, 3) for x in trace["x"]]
-        trace["y"] = [y and min(float(f"{y:.6g}"), 1.79e308) for y in trace["y"]]
+        trace["y"] = [y and float(f"{y:.6g}") for y in trace["y"]]
     return {"data": traces, "xaxis": {"title": {"text": chart.x_label}}, "yaxis": _y_axis(chart)}
 
 

@@ -21,13 +21,11 @@ def training_frame(report: Report, live_id: str) -> Html:
         "panel",
         sections.title(report.name, subtitle),
         _tiles(report),
-        chart_grid([*main_charts(report), *logged[:_LOGGED_CHARTS]], _POINTS, live_id),
-        undrawn(logged[_LOGGED_CHARTS:], "The report has them."),
-        # Warnings come and go, so they sit below the charts, which then hold still under the pointer.
         *(sections.finding(finding, with_fix=False) for finding in report.findings[:_WARNINGS]),
         sections.left_out(len(report.findings) - _WARNINGS, "finding"),
         section("Where the time went", sections.time_bar(report), measures and muted(measures)),
-        sections.hardware(report),
+        chart_grid([*main_charts(report), *logged[:_LOGGED_CHARTS]], _POINTS, live_id, then=sections.hardware(report)),
+        undrawn(logged[_LOGGED_CHARTS:], "The report has them."),
         sections.notes(report, limit=3),
     )
 
@@ -35,16 +33,18 @@ def training_frame(report: Report, live_id: str) -> Html:
 def _tiles(report: Report) -> Html:
     total = f"of {report.total_steps:,}" if report.total_steps else ""
     source = report.idle_source if report.idle_fraction is not None else None
-    return row(
-        [
-            tile("Step", wording.count(report.steps), total),
-            tile("Steps/s", wording.rate(wording.steps_per_second(report))),
-            tile("Time left", wording.time_left(report)) if total else "",
-            tile("Loss", number(wording.latest(report, "loss"))),
-            tile("Learning rate", number(wording.latest(report, "learning_rate"))),
-            tile("Idle", wording.idle_share(report), source or ""),
-        ]
-    )
+    progress = [
+        tile("Step", wording.count(report.steps), total),
+        tile("Steps/s", wording.rate(wording.steps_per_second(report))),
+        tile("Time left", wording.time_left(report)) if total else "",
+    ]
+    health = [
+        tile("Loss", number(wording.latest(report, "loss"))),
+        tile("Learning rate", number(wording.latest(report, "learning_rate"))),
+        tile("Idle", wording.idle_share(report), source or ""),
+    ]
+    # In two groups, so that a narrow page gets two even rows.
+    return row(tag("div", "flex:1 1 400px", row(group)) for group in (progress, health))
 
 
 def device_frame(report: Report, live_id: str | None) -> Html:
@@ -53,10 +53,10 @@ def device_frame(report: Report, live_id: str | None) -> Html:
     watched = f"{'watching for' if live_id else 'stopped after'} {duration(report.wall_seconds)}"
     chart = device_use_chart([device_use_curve("busy", report, GREEN)])
     devices = sections.devices(report.devices, busy_source=None) or muted("Device counters are unavailable.")
+    hardware = section("Devices", devices, muted(wording.host_use(report.host)))
     return root(
         "monitor",
         sections.title("Device monitor", f"{f'TPU {wording.label(chip)}' if chip else 'No TPU found'} · {watched}"),
-        chart_grid([chart] if chart.curves else [], 300, live_id),
-        tag("div", "margin-top:8px", devices, muted(wording.host_use(report.host))),
+        chart_grid([chart] if chart.curves else [], 300, live_id, then=hardware),
         sections.notes(report, limit=5),
     )

@@ -33,7 +33,7 @@ def tag(name: str, style: str, *children: str, **attributes: str) -> Html:
 
 
 def root(kind: str, *children: str) -> Html:
-    style = "font-family:system-ui,sans-serif;font-size:13px;line-height:1.45;max-width:1080px;padding:4px 0"
+    style = "font-family:system-ui,sans-serif;font-size:13px;line-height:1.45;max-width:1080px;padding:6px 0 6px 8px"
     # The last two classes stop MathJax from reading text between dollar signs as a formula.
     classes = f"tpumagic-{kind} tex2jax_ignore mathjax_ignore"
     return tag("div", f"{style};overflow-wrap:anywhere;text-align:left", *children, class_=classes)
@@ -62,7 +62,7 @@ def meter(fraction: float | None, colour: str, text: str) -> Html:
     if fraction is None:
         return join([text])
     filled = tag("div", f"width:{min(max(fraction, 0), 1):.0%};height:8px;background-color:{colour}")
-    return join([tag("div", "display:inline-block;width:20%;background-color:#8883", filled), " ", text])
+    return join([tag("div", "display:inline-block;width:20%;background-color:#80808033", filled), " ", text])
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[str]], widths: Sequence[int]) -> Html:
@@ -72,6 +72,6 @@ def table(head: Sequence[str], rows: Sequence[Sequence[str]], widths: Sequence[i
 
     def line(cells: Sequence[str], style: str) -> Html:
         boxes = (tag("div", f"width:{width}%", cell) for cell, width in zip(cells, widths, strict=True))
-        return tag("div", f"display:flex;gap:8px;padding:2px 0;{style}", *boxes)
+        return tag("div", f"display:flex;gap:8px;padding:2px 0;margin-right:8px;{style}", *boxes)
 
     return join([line(head, MUTED), *(line(cells, f"border-top:{RULE}") for cells in rows)])

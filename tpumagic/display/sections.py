@@ -27,7 +27,7 @@ def title(name: str, subtitle: str) -> Html:
 
 
 def tile(name: str, value: str, detail: str = "") -> Html:
-    style = f"flex:1 1 auto;margin:8px 8px 0 0;padding:6px 10px;border-radius:6px;background-color:{WASH}"
+    style = f"flex:1 1 100px;margin:8px 8px 0 0;padding:6px 10px;border-radius:6px;background-color:{WASH}"
     shown = tag(
         "div", "white-space:nowrap", tag("b", "font-size:17px", value), detail and tag("span", MUTED, " ", detail)
     )
@@ -42,11 +42,11 @@ def time_bar(report: Report) -> Html:
     for cause, seconds in list(spent.items())[:12]:
         colour, name, share = _CAUSE_COLOURS.get(cause, INK), wording.cause_name(cause), seconds / total_seconds
         style = f"width:{share:.1%};background-color:{colour};color:#000;margin-right:1px;overflow:hidden"
-        parts.append(tag("div", style, name if share > 0.12 else "", title=name))
+        parts.append(tag("div", style, name if share > 0.1 else "", title=name))
         key = tag("span", f"color:{colour}", "■")
         legend.append(tag("span", "margin-right:14px", key, f" {name} {duration(seconds)} ({percent(share)})"))
-    style = "display:flex;height:20px;line-height:20px;font-size:12px;text-align:center;white-space:nowrap;margin:4px 0"
-    return join([tag("div", style, *parts), row(legend)]) if parts else Html()
+    style = "display:flex;height:20px;line-height:20px;font-size:12px;text-align:center;white-space:nowrap"
+    return join([tag("div", f"{style};margin:4px 8px 4px 0", *parts), row(legend)]) if parts else Html()
 
 
 def callout(severity: str, heading: str, aside: str, *body: str) -> Html:

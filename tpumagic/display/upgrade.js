@@ -32,9 +32,12 @@ window.tpumagicCharts ??= (() => {
     const holder = plot.parentNode;
     if (!holder?.clientWidth || plot._dragging) return;
     const figure = JSON.parse(holder.dataset.figure);
-    const axis = { gridcolor: "#80808040", zeroline: false, automargin: true, exponentformat: "e" };
-    for (const title of [figure.xaxis.title, figure.yaxis.title]) Object.assign(title, { standoff: 4, font: { size: 11 } });
-    for (const trace of figure.data) if (trace.line) Object.assign(trace, { line: { width: 1.5, ...trace.line }, marker: { size: 4 } });
+    const axis = { gridcolor: "#80808040", zerolinecolor: "#80808040", automargin: true, exponentformat: "e" };
+    for (const { title } of [figure.xaxis, figure.yaxis]) Object.assign(title, { standoff: 6, font: { size: 11 } });
+    for (const trace of figure.data.filter((each) => each.line)) {
+      trace.line.width = 1.5;
+      trace.marker = { size: 4 };
+    }
     plotly.react(plot, figure.data, {
       width: holder.clientWidth,
       height: holder.clientHeight,
@@ -46,8 +49,8 @@ window.tpumagicCharts ??= (() => {
       showlegend: false,
       hovermode: "x",
       uirevision: figure.yaxis.type ?? "linear",
-      xaxis: { ...axis, showgrid: false, exponentformat: "SI", hoverformat: ",~f", ...figure.xaxis },
-      yaxis: { ...axis, hoverformat: ".5~g", ...figure.yaxis },
+      xaxis: { ...axis, showgrid: false, zeroline: false, exponentformat: "SI", hoverformat: ",~f", ...figure.xaxis },
+      yaxis: { ...axis, hoverformat: ".5~g", ticklabelstandoff: 4, ...figure.yaxis },
     }, config).then(() => (holder.firstElementChild.style.visibility = "hidden"));
   }
 

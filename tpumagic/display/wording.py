@@ -27,8 +27,10 @@ def duration(seconds: float | None) -> str:
         return "0 s"
     if seconds < 0.0009995:
         return f"{seconds * 1e6:.3g} µs"
-    if seconds < 0.9995:
+    if seconds < 0.09995:
         return f"{seconds * 1e3:.3g} ms"
+    if seconds < 0.995:
+        return f"{seconds:.2g} s"
     if seconds < 600:
         return f"{seconds:.1f} s"
     minutes = round(seconds / 60)
