@@ -158,6 +158,15 @@ def test_control_characters_are_spelled_out():
         assert said.replace("\n", "").isprintable()
 
 
+def test_colour_codes_go_and_other_scripts_stay():
+    assert "Ended by bad shape\u00a0👨\u200d🔬" in str(bare_report(error="\x1b[1mbad\x1b[0m shape\u00a0👨\u200d🔬"))
+
+
+def test_causes_keep_their_order_whatever_the_order_in_the_file():
+    report = full_report()
+    assert str(replace(report, breakdown=dict(sorted(report.breakdown.items())))) == str(report)
+
+
 def test_long_text_is_cut():
     long, longer = (report_saying("x" * length) for length in (10_000, 1_000_000))
     assert (str(long), long._repr_html_()) == (str(longer), longer._repr_html_())

@@ -79,7 +79,7 @@ def test_a_file_saved_again_by_an_editor_opens(encoding, path):
 def test_unknown_keys_are_ignored_and_optional_ones_may_be_absent(path):
     data = bare_report().to_dict()
     required = {key: data[key] for key in ("format", "version", "name", "status", "wall_seconds", "breakdown")}
-    path.write_text(json.dumps({**required, "added_later": [1]}))
+    path.write_text(json.dumps({**required, "version": 1.0, "added_later": [1]}))
     assert tpumagic.load_report(path) == bare_report()
 
 

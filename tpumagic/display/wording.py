@@ -1,17 +1,21 @@
 """How figures and facts are put into words, the same in text and in HTML."""
 
 import math
+import re
 
-from tpumagic.report import DeviceUse, Finding, HostUse, Report, TraceSummary
+from tpumagic.report import CAUSES, DeviceUse, Finding, HostUse, Report, TraceSummary
 
 UNKNOWN = "unknown"
 UNAVAILABLE = "unavailable"
 
+_COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")  # Keras puts them in its error messages
+# Controls other than tab and newline, changes of direction, and what UTF-8 or XML cannot hold.
+_UNSHOWABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
 
 def plain(text: str, limit: int = 2000) -> str:
-    """Someone's text, cut to `limit`, with what a terminal would obey or UTF-8 cannot hold spelled as escapes."""
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text[: limit + 1])
+    """Someone's text, cut to `limit`, with what cannot be shown spelled as escapes."""
+    text = _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], _COLOUR_CODES.sub("", text)[: limit + 1])
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
@@ -139,7 +143,8 @@ def cause_name(cause: str) -> str:
 def time_spent(report: Report) -> dict[str, float]:
     """The causes large enough to be worth a mention."""
     least_seconds = max(report.wall_seconds / 1000, 0)
-    return {cause: seconds for cause, seconds in report.breakdown.items() if seconds > least_seconds}
+    in_order = dict.fromkeys(CAUSES, 0.0) | report.breakdown
+    return {cause: seconds for cause, seconds in in_order.items() if seconds > least_seconds}
 
 
 def finding_title(finding: Finding) -> str:

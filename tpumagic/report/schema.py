@@ -47,12 +47,12 @@ def decode(data: object) -> Report:
     """Raises InvalidValue with a cause that reads on from a file's name."""
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InvalidValue(f'is not a tpumagic report: it has no "format": "{FORMAT}". Give a file written by --save.')
-    version = data.get("version")
-    if type(version) is not int or version < 1:
+    version = _decode(int, data.get("version"), "version")
+    if version < 1:
         raise _damaged("version", version, "a whole number of 1 or more")
     if version > VERSION:
         raise InvalidValue(
-            f"was saved by a newer tpumagic, in format version {reprlib.repr(version)}; "
+            f"was saved by a newer tpumagic, in format version {version}; "
             f"this one reads up to {VERSION}. Upgrade tpumagic to open it."
         )
     report: Report = _decode(Report, data, "report")
