@@ -53,9 +53,12 @@ def measure_trace(file: Path) -> Measurement:
             raise TpumagicError(
                 f"Reading {file} took over {TIME_LIMIT_SECONDS} s. Open it in XProf instead: {xprof_command(file)}"
             )
-        if not (child.folder / RESULT_FILE).exists():
+        if (child.folder / RESULT_FILE).exists():
+            fields = json.loads((child.folder / RESULT_FILE).read_text())
+        elif child.aborted:  # jaxlib 0.7.2's answer to bytes that it cannot parse
+            fields = None
+        else:
             raise TpumagicError(f"{reader} could not read {file} ({child.cause_of_end()}). Record the trace again.")
-        fields = json.loads((child.folder / RESULT_FILE).read_text())
     if fields is None:
         raise InvalidValue(
             f"{file} is damaged, or is not an XPlane profile. Give the .xplane.pb that a profiler wrote, "
