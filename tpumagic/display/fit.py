@@ -1,0 +1,131 @@
+"""The answer of `%tpu_fit`, and the progress line shown while the compiler works."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from tpumagic.display import frontend, outlets, sections
+from tpumagic.display.markup import Html, muted, root, table
+from tpumagic.display.text import columns
+from tpumagic.display.wording import UNKNOWN, count, counted, percent, plain, size
+
+if TYPE_CHECKING:
+    from tpumagic.fit.result import FitResult
+
+_SOURCE = "Per device, from the TPU compiler; not measured on hardware."
+_LOG_GAP_SECONDS = 30
+
+
+def fit_text(results: Sequence[FitResult]) -> str:
+    advice = (f"{heading}: {text}" for heading, text in _advice(results))
+    return "\n".join([_title(results), columns(_rows(results)), *advice, _SOURCE])
+
+
+def fit_html(results: Sequence[FitResult]) -> Html:
+    head, *rows = _rows(results)
+    widths = [22, *[78 // max(len(results), 2)] * len(results)]
+    advice = (sections.callout("warning", heading, "", text) for heading, text in _advice(results))
+    return root("fit", sections.title(_title(results), ""), table(head, rows, widths), *advice, muted(_SOURCE))
+
+
+def _title(results: Sequence[FitResult]) -> str:
+    verdicts = "; ".join(f"{_verdict(result)} on {result.tpu}" for result in results)
+    return verdicts[:1].upper() + verdicts[1:]
+
+
+def _verdict(result: FitResult) -> str:
+    return "fits" if result.fits else "does not fit"
+
+
+def _rows(results: Sequence[FitResult]) -> list[list[str]]:
+    cells = [_cells(result) for result in results]
+    names = dict.fromkeys(name for column in cells for name in column)
+    return [[name, *(column.get(name, UNKNOWN) for column in cells)] for name in names]
+
+
+def _cells(result: FitResult) -> dict[str, str]:
+    cells = {"TPU": f"{result.tpu}, {counted(result.devices, 'device')}"}
+    if result.batch is not None:
+        cells["Batch"] = f"{result.batch:,} ({result.batch // result.devices:,} per device)"
+    cells |= {
+        "Needs": _needed(result),
+        "Usable HBM": size(result.usable_bytes),
+        "Weights": size(result.weight_bytes),
+        "Optimizer state": size(result.optimizer_bytes),
+        "Batch data": size(result.batch_bytes),
+        "Outputs": size(result.output_bytes),
+        "Temporaries": size(result.temporary_bytes),
+        "Code and padding": size(result.overhead_bytes),
+        "FLOPs per step": _flops(result),
+    }
+    if result.max_batch == 0:
+        cells["Largest batch"] = "none fits"
+    elif result.max_batch:
+        bound = "at least " if result.search_problem else ""
+        cells["Largest batch"] = f"{bound}{count(result.max_batch)} (needs {size(result.max_batch_bytes_per_device)})"
+    return cells
+
+
+def _needed(result: FitResult) -> str:
+    if result.bytes_per_device is None:
+        return f"over {size(result.usable_bytes)}"
+    bound = "at least " if result.compiler_message else ""
+    return f"{bound}{size(result.bytes_per_device)} ({percent(result.bytes_per_device / result.usable_bytes)})"
+
+
+def _flops(result: FitResult) -> str:
+    if result.flops_per_step is None:
+        return UNKNOWN
+    return f"{result.flops_per_step:.3g} on all devices" + (", counting each loop once" if result.has_loop else "")
+
+
+def _advice(results: Sequence[FitResult]) -> list[tuple[str, str]]:
+    advice = []
+    for result in results:
+        if not result.fits:
+            said = f" The compiler said: {plain(result.compiler_message)}" if result.compiler_message else ""
+            advice.append((f"To fit on {result.tpu}", _way_out(result) + said))
+        if result.search_problem:
+            advice.append((f"The search on {result.tpu} ended early", plain(result.search_problem)))
+    return advice
+
+
+def _way_out(result: FitResult) -> str:
+    if result.max_batch:
+        return f"Use a batch of {result.max_batch:,} or less."
+    if result.max_batch == 0 or result.weight_bytes + result.optimizer_bytes > result.usable_bytes:
+        return "No batch is small enough. Shard the weights, or use a smaller model or an optimizer with less state."
+    if result.batch is None:
+        return "Every device holds every argument. Name the batch with --data, and the state with --donate."
+    return "Lower the batch (--max-batch finds the largest), or compute in bfloat16."
+
+
+class CompileProgress:
+    """One line that is rewritten in a notebook, and repeated now and then in a terminal."""
+
+    def __init__(self, quiet: bool) -> None:
+        in_notebook = frontend.kernel_shell() is not None
+        if quiet or (in_notebook and frontend.is_captured()):
+            self._outlet = outlets.Outlet()
+        else:
+            self._outlet = outlets.TextOutlet(survives_clearing=False) if in_notebook else outlets.TerminalOutlet()
+        self._gap_seconds = 0 if in_notebook and not frontend.is_batch() else _LOG_GAP_SECONDS
+        self._task = self._before = ""
+        self._began_at = self._due_at = 0.0
+
+    def begin(self, tpu: str, batch: int | None, previous: FitResult | None) -> None:
+        self._task = f"Compiling for {tpu}" + (f", batch {batch:,}" if batch else "")
+        self._before = f" (batch {count(previous.batch)} {_verdict(previous)})" if previous else ""
+        self._began_at = self._due_at = monotonic()
+        self.show()
+
+    def show(self) -> None:
+        if (now := monotonic()) >= self._due_at:
+            self._due_at = now + self._gap_seconds
+            line = f"{self._task}: {now - self._began_at:.0f} s{self._before}"
+            self._outlet.send(lambda: muted(line), lambda: line)
+
+    def close(self) -> None:
+        self._outlet.close()
