@@ -76,6 +76,9 @@ def _runtime_conflict(plan: Plan, started: Devices | None, earlier: list[Plan]) 
         return None
     if plan.request.spawn:
         return "torch_xla's runtime has already started in this kernel, so worker processes cannot have the devices."
+    # use_spmd() accepts a running runtime, but the next training step then never returns.
+    if plan.runtime == "torch" and not ask("torch", "uses_spmd"):
+        return "torch_xla has already started without SPMD, and switching to it now can crash."
     if plan.emulate and started != ("CPU", plan.emulate):
         return f"{title} has already started with {started}, so it cannot emulate {plan.emulate}."
     if plan.on_tpu and plan.host.chips and started.kind != "TPU":

@@ -13,6 +13,10 @@ def devices() -> tuple[str, int]:
     return xr.device_type(), xr.global_runtime_device_count()
 
 
+def uses_spmd() -> bool:
+    return bool(xr.is_spmd())
+
+
 def cache_is_fixed() -> bool:
     """Whether it is too late to choose a directory for compiled programs."""
     return bool(torch_xla._XLAC._xla_computation_cache_is_initialized())

@@ -1,0 +1,116 @@
+import os
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+from fake_hosts import KAGGLE, write_pci_bus
+
+from tpumagic.hardware import chips, holders, host
+from tpumagic.hardware.clashes import find_clashes
+from tpumagic.hardware.host import detect_host, package_versions
+
+COLAB = {"COLAB_TPU_1VM": "1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1", "TPU_WORKER_HOSTNAMES": "localhost"}
+GKE_POD = {"KUBERNETES_SERVICE_HOST": "cluster", "TPU_WORKER_HOSTNAMES": "a,b,c,d", "TPU_WORKER_ID": "2"}
+
+
+@pytest.fixture
+def detect(monkeypatch, tmp_path):
+    def detect_with(variables, **bus):
+        monkeypatch.setattr(os, "environ", dict(variables))
+        monkeypatch.setattr(chips, "PCI_DEVICES", write_pci_bus(tmp_path, **bus))
+        return detect_host()
+
+    return detect_with
+
+
+@pytest.mark.parametrize(
+    ("variables", "chip_count", "expected"),
+    [
+        (KAGGLE, 8, ("Kaggle", 0, 1)),
+        ({"KAGGLE_URL_BASE": "site", "COLAB_TPU_1VM": "", "COLAB_RELEASE_TAG": "r"}, 0, ("Kaggle", 0, 1)),
+        (COLAB, 1, ("Colab", 0, 1)),
+        ({"COLAB_TPU_1VM": ""}, 0, ("Colab", 0, 1)),
+        (GKE_POD, 4, ("GKE", 2, 4)),
+        (GKE_POD, 0, ("local", 0, 1)),
+        ({}, 4, ("Cloud TPU VM", 0, 1)),
+        ({"TPU_HOST_BOUNDS": "2,2,1", "TPU_WORKER_ID": "3"}, 4, ("Cloud TPU VM", 3, 4)),
+        ({"TPU_HOST_BOUNDS": "x,,", "TPU_WORKER_ID": "?", "TPU_WORKER_HOSTNAMES": " ,"}, 4, ("Cloud TPU VM", 0, 1)),
+        ({"COLAB_TPU_ADDR": "node:8470", "COLAB_RELEASE_TAG": "r"}, 0, ("TPU node", 0, 1)),
+        ({"TPU_NAME": "grpc://node:8470"}, 0, ("TPU node", 0, 1)),
+        ({"KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS": "grpc://node:8470"}, 0, ("TPU node", 0, 1)),
+        ({"TPU_NAME": "local", "XRT_TPU_CONFIG": "x", "TPU_ACCELERATOR_TYPE": "v3-8"}, 0, ("local", 0, 1)),
+    ],
+)
+def test_platforms(detect, variables, chip_count, expected):
+    found = detect(variables, count=chip_count)
+    assert (found.platform, found.index, found.count) == expected
+    assert (found.chips.count if found.chips else 0) == chip_count
+    assert found.node_address == ("grpc://node:8470" if expected[0] == "TPU node" else None)
+
+
+@pytest.mark.parametrize(
+    ("bus", "name", "devices"),
+    [
+        ({"device": "0x0027", "subsystem": "0x004e"}, "v2", 8),
+        ({"device": "0x0027", "subsystem": "0x004f"}, "v3", 8),
+        ({"device": "0x005e"}, "v4", 4),
+        ({"device": "0x0063"}, "v5e", 4),
+        ({"device": "0x0062"}, "v5p", 4),
+        ({"device": "0x006f"}, "v6e", 4),
+        ({"device": "0x0076", "functions": 2}, "7x", 8),
+    ],
+)
+def test_chips(detect, bus, name, devices):
+    found = detect({}, count=4, **bus).chips
+    assert (found.chip.name, found.count, found.devices) == (name, 4, devices)
+
+
+@pytest.mark.parametrize("bus", [{"device": "0x0042"}, {"vendor": "0x8086"}])
+def test_other_hardware_is_not_a_tpu(detect, bus):
+    assert detect({}, **bus).chips is None
+
+
+def test_a_container_limit_caps_memory(monkeypatch, tmp_path):
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr(host, "MEMORY_LIMIT_FILES", (limit,))
+    whole = detect_host().memory_bytes
+    for text, expected in [("max\n", whole), (f"{2**63}\n", whole), ("1048576\n", 2**20)]:
+        limit.write_text(text)
+        assert detect_host().memory_bytes == expected
+
+
+def test_versions_come_from_metadata_and_import_nothing():
+    assert package_versions()["ipython"] == metadata.version("ipython")
+    code = "import sys, tpumagic.hardware.host as h; h.package_versions(); h.detect_host(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "psutil" in loaded
+    assert {"jax", "keras", "libtpu", "tensorflow", "torch"}.isdisjoint(loaded)
+
+
+def test_holders_are_the_processes_with_a_chip_open(monkeypatch, tmp_path):
+    for pid, target in {7: "/dev/vfio/3", 8: "/dev/vfio/vfio", 9: "/dev/accel0", 10: "/dev/null"}.items():
+        (tmp_path / f"{pid}/fd").mkdir(parents=True)
+        (tmp_path / f"{pid}/fd/5").symlink_to(target)
+        (tmp_path / f"{pid}/comm").write_text("python\n")
+    (tmp_path / "11").mkdir()  # ended during the scan
+    monkeypatch.setattr(holders, "PROCESSES", tmp_path)
+    assert [str(holder) for holder in holders.chip_holders()] == ["pid 7 (python)", "pid 9 (python)"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cure"),
+    [
+        ({"torch": "2.9.0+cpu", "torch_xla": "2.8.0"}, {"torch": "2.8.1+cu128"}),
+        ({"jax": "0.7.2", "jaxlib": "0.10.2"}, {"jax": "0.10.2"}),
+        ({"torch_xla": "2.8.0", "libtpu": "0.0.23"}, {"libtpu": "0.0.17"}),
+        ({"tensorflow-tpu": "2.20.0", "libtpu": "0.0.53.3"}, {"libtpu": "0.0.21.1"}),
+        ({"libtpu": "0.0.17", "python": "3.12.1"}, {"python": "3.11.7"}),
+        ({"jax": "0.7.2", "libtpu": "0.0.21.1"}, {"libtpu": "0.0.23"}),
+    ],
+)
+def test_bad_combinations(bad, cure):
+    (clash,) = find_clashes(bad, has_chips=True)
+    assert all(version in clash.describe(bad) for version in bad.values())
+    assert find_clashes(bad | cure, has_chips=True) == []
+    assert bool(find_clashes(bad, has_chips=False)) == ("libtpu" not in bad)
