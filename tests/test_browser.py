@@ -1,0 +1,183 @@
+"""What a person sees: real JupyterLab and saved pages, in real Chromium."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+from browser import CHROMIUM, NotebookPage, chromium, jupyter_environment, jupyterlab, write_notebook
+from example_reports import full_report, report_saying
+
+pytestmark = [
+    pytest.mark.needs("playwright", "jupyterlab"),
+    pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH"),
+]
+
+LOAD = "%load_ext tpumagic\nimport itertools, time, tpumagic"
+ENDLESS = """
+    %%tpu_profile {options}
+    print("my own output")
+    for step in itertools.count(1):
+        tpumagic.log(loss=1 + 1 / step)
+        time.sleep(0.02)
+"""
+LOSS_PLOT = ".tpumagic-panel .js-plotly-plot"
+LAST_STEP = f"document.querySelector('{LOSS_PLOT}')?.data?.[0].x.at(-1)"
+ZOOM = f"document.querySelector('{LOSS_PLOT}').layout.xaxis.range"
+PICTURE_LOADED = "document.querySelector('.tpumagic-report img').naturalWidth > 0"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def address_of(folder):
+    with jupyterlab(folder) as address_of:
+        yield address_of
+
+
+@pytest.fixture
+def notebook(browser, folder, address_of, request):
+    """Opens a notebook, new if cells are given."""
+    opened = []
+
+    def start(*cells, name=f"{request.node.name}.ipynb", **options):
+        if cells:
+            write_notebook(folder / name, *cells)
+        opened.append(NotebookPage(browser, address_of(name), **options))
+        return opened[-1]
+
+    yield start
+    for each in opened:
+        each.close()
+
+
+def wait_for_more_steps(page):
+    page.wait_for_function(f"{LAST_STEP} > 0")
+    page.wait_for_function(f"{LAST_STEP} > {page.evaluate(LAST_STEP)}")
+
+
+@pytest.mark.parametrize("mode", ["widget", "html"])
+def test_curves_grow_keep_their_zoom_and_survive_an_interrupt(notebook, folder, mode):
+    lab = notebook(LOAD, ENDLESS.format(options=f"--panel {mode}"), name=f"{mode}.ipynb", width=700)
+    page = lab.page
+    lab.command("notebook:run-all-cells")
+    wait_for_more_steps(page)
+    assert page.evaluate("!!document.querySelector('.jupyter-widgets .tpumagic-panel')") == (mode == "widget")
+    assert page.evaluate("(p => p.scrollWidth <= p.clientWidth)(document.querySelector('.tpumagic-panel'))")
+
+    box = page.evaluate(f"document.querySelector('{LOSS_PLOT} .nsewdrag').getBoundingClientRect().toJSON()")
+    middle = box["y"] + box["height"] / 2
+    page.mouse.move(box["x"] + box["width"] * 0.2, middle)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.6, middle, steps=4)
+    wait_for_step_tile_to_change(page)  # a frame that arrives during the drag must not break it
+    page.mouse.up()
+    page.wait_for_function(f"{ZOOM}[0] > 2")
+    zoom = page.evaluate(ZOOM)
+    wait_for_more_steps(page)
+    assert page.evaluate(ZOOM) == zoom
+    page.mouse.move(box["x"] + box["width"] / 2, middle, steps=4)
+    page.wait_for_selector(f"{LOSS_PLOT} .hovertext")
+
+    seen = page.evaluate(LAST_STEP)
+    lab.command("notebook:interrupt-kernel")
+    plot = page.wait_for_selector(".tpumagic-report .js-plotly-plot")
+    assert plot.evaluate("plot => plot.data[0].x.at(-1)") >= seen
+    assert "interrupted" in page.inner_text(".tpumagic-report")
+    assert page.locator(".tpumagic-panel").count() == 0
+    assert page.locator(".jp-OutputArea-output", has_text="my own output").first.inner_text().strip() == "my own output"
+    lab.save()
+    assert "unpack('" not in (folder / f"{mode}.ipynb").read_text()
+
+
+def wait_for_step_tile_to_change(page):
+    text = "document.querySelector('.tpumagic-panel').innerText"
+    page.wait_for_function(f"before => {text} != before", arg=page.evaluate(text))
+
+
+def test_without_scripts_the_svg_stays_live_through_clear_output(notebook):
+    clearing = ENDLESS.format(options="") + "        if step == 50: clear_output(wait=True); print('cleared')"
+    lab = notebook(f"{LOAD}\nfrom IPython.display import clear_output", clearing)
+    lab.page.evaluate("window.tpumagicCharts = { unpack() {} }")  # the script then does nothing
+    lab.command("notebook:run-all-cells")
+    lab.page.wait_for_selector(".jp-OutputArea-output >> text=cleared")
+    curve = "document.querySelector('.tpumagic-chart svg g path')?.getAttribute('d')"
+    before = lab.page.wait_for_function(curve).json_value()
+    lab.page.wait_for_function(f"before => ({curve} ?? before) != before", arg=before)
+    assert lab.page.locator(".tpumagic-panel").count() == 1
+    assert lab.page.locator(".js-plotly-plot").count() == 0
+
+
+def test_the_report_arrives_after_a_flood_of_messages(notebook):
+    flood = """
+        %%tpu_profile
+        counter = ipywidgets.IntText()
+        for step in range(3000):
+            counter.value = step
+    """
+    lab = notebook(f"{LOAD}, ipywidgets", flood)
+    lab.command("notebook:run-all-cells")
+    assert "finished" in lab.page.inner_text(".tpumagic-report")
+
+
+@pytest.mark.needs("papermill", "nbconvert")
+def test_a_batch_run_shows_in_its_log_without_javascript_and_untrusted(browser, notebook, folder, tmp_path):
+    def run(*command):
+        options = {"cwd": tmp_path, "env": jupyter_environment(tmp_path), "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.check_output([sys.executable, "-m", *command], **options)
+
+    cell = "%%tpu_profile --name '$a$ and $b$'\nfor step in range(1, 50): tpumagic.log(loss=1 / step)"
+    write_notebook(tmp_path / "in.ipynb", LOAD, cell)
+    assert "Curves (first → last)" in run("papermill", "in.ipynb", "batch.ipynb", "--log-output")
+    run("nbconvert", "--to", "html", "batch.ipynb")
+    page = browser.new_page(java_script_enabled=False, offline=True)
+    page.goto((tmp_path / "batch.html").as_uri())
+    assert page.evaluate(PICTURE_LOADED)
+    assert page.locator(".tpumagic-panel").count() == 0
+    page.close()
+
+    shutil.copy(tmp_path / "batch.ipynb", folder)
+    page = notebook(name="batch.ipynb").page
+    assert page.inner_text(".tpumagic-report").startswith("$a$ and $b$")
+    assert page.evaluate(PICTURE_LOADED)
+    assert page.evaluate("window.tpumagicCharts") is None  # no script ran, so it was indeed untrusted
+
+
+def test_a_saved_page_is_interactive_offline_and_shows_text_as_text(browser, tmp_path):
+    text = "<b>$x$</b> %{y}"
+    report_saying(text).save(tmp_path / "run.html")
+    page = browser.new_page(offline=True)
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto((tmp_path / "run.html").as_uri())
+    page.wait_for_function("document.querySelectorAll('.js-plotly-plot .ytitle').length == 3")
+    assert page.locator(".ytitle").last.text_content() == text
+    assert page.title() == f"{text} · tpumagic"
+    assert [url for url in requested if not url.startswith("data:")] == [page.url]
+
+
+def test_a_reopened_report_fetches_plotly_only_once_pointed_at(browser):
+    from plotly.offline import get_plotlyjs, get_plotlyjs_version
+
+    page, requested = browser.new_page(), []
+
+    def answer(route):
+        requested.append(route.request.url)
+        route.fulfill(body=get_plotlyjs(), headers={"Access-Control-Allow-Origin": "*"})
+
+    page.route("**/*", answer)
+    # Classic notebook pages have require.js, which must not capture the library.
+    page.set_content("<script>define = () => {}; define.amd = {}</script>" + full_report()._repr_html_())
+    assert requested == []
+    page.hover(".tpumagic-chart")
+    page.wait_for_selector(".js-plotly-plot .scatterlayer .trace")
+    assert requested == [f"https://cdn.plot.ly/plotly-{get_plotlyjs_version()}.min.js"]
