@@ -281,14 +281,14 @@ def test_a_failed_jax_start_is_explained_beside_its_traceback(tmp_path):
 
 @pytest.mark.needs("torch_xla", "libtpu")
 def test_torch_is_not_started_twice_after_a_failure(tmp_path):
-    forget = "from tpumagic.bootstrap import start; start._failed_runtimes.clear()"  # as if the user's code had failed
-    _, first, second, _, third, alive = cells_on_kaggle(
-        tmp_path, "import torch_xla", "%tpu_setup", "%tpu_setup torch", forget, "%tpu_setup torch", "6 * 7"
+    _, first, second, status, alive = cells_on_kaggle(
+        tmp_path, "import torch_xla", "%tpu_setup", "%tpu_setup torch --cache c", "%tpu_status", "6 * 7"
     )
     assert "TPU initialization failed" in first[0]
     assert "PyTorch failed to start" in first[1]
+    assert "failed earlier" in second[0]
     assert "restart the kernel" in second[0]
-    assert "failed earlier" in third[0]
+    assert "PyTorch imported" in status[1]
     assert "42" in alive[1]
 
 

@@ -134,6 +134,10 @@ class TestKerasOnJax(EveryRecipe):
         assert ready.value("list(strategy.get_data_layout((32, 4)).axes)") == ["batch", None]
         assert any(ready.cache.iterdir())
 
+    def test_a_short_last_batch_of_arrays_is_not_lost(self, ready):
+        ready.run("model = build(keras); model.fit(X[:99], Y[:99], batch_size=32, shuffle=False, verbose=0)")
+        assert ready.value("loss_of(model)") == expected_loss(rows=99)
+
     @pytest.mark.needs("tensorflow")
     def test_a_tensorflow_notebook_runs_unchanged_with_its_short_last_batch(self, ready):
         output = ready.run("""

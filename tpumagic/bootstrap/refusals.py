@@ -25,12 +25,12 @@ def check(plan: Plan, started: Devices | None, earlier: list[Plan]) -> None:
         raise TpumagicError(f"--require-tpu: {plan.obstacle}")
     _check_packages(plan)
     if reason := _import_conflict(plan) or _runtime_conflict(plan, started, earlier):
-        raise restart_needed(reason)
+        raise _restart_needed(reason)
     if plan.on_tpu and plan.host.chips and not runs_on_tpu:
         _check_chips_are_free(plan)
 
 
-def restart_needed(reason: str) -> TpumagicError:
+def _restart_needed(reason: str) -> TpumagicError:
     return TpumagicError(f"{reason} Please restart the kernel, then run %tpu_setup before importing any framework.")
 
 
@@ -39,8 +39,9 @@ def _check_packages(plan: Plan) -> None:
     if plan.runtime == "torch" and (plan.emulate or plan.request.spawn):
         needed.append("torch_xla")
     if missing := next((module for module in needed if not is_installed(module)), None):
-        instead = " or use %tpu_setup keras, which needs no TensorFlow" if missing == "tensorflow" else ""
-        raise TpumagicError(f'{missing} is not installed. Run %pip install "tpumagic[{plan.framework}]"{instead}.')
+        if missing == "tensorflow" and plan.host.chips:  # the extra's build of it cannot reach them
+            raise TpumagicError("tensorflow is not installed. Use %tpu_setup keras, which reaches the TPU through JAX.")
+        raise TpumagicError(f'{missing} is not installed. Run %pip install "tpumagic[{plan.framework}]".')
     for clash in find_clashes(plan.versions, has_chips=plan.on_tpu):
         if clash.kills_kernel and (plan.runtime in clash.runtimes or plan.framework == "keras"):
             raise TpumagicError(clash.describe(plan.versions))
@@ -53,11 +54,11 @@ def _import_conflict(plan: Plan) -> str | None:
     if plan.framework in ("keras", "tensorflow") and backend not in (None, plan.runtime):
         hint = " (importing tensorflow imports it too)" if backend == "tensorflow" else ""
         return f"Keras is already imported on its {backend} backend{hint}, and here it needs {plan.runtime}."
-    if plan.on_tpu and plan.host.chips:
-        if plan.runtime == "tensorflow" and is_imported("tensorflow") and not libtpu_is_loaded():
-            return "tensorflow was imported before libtpu, so it cannot see the TPU."
-        if plan.runtime == "torch" and is_imported("torch_xla") and _libtpu_failed_before():
-            return "Starting the TPU failed earlier in this kernel, and a second attempt by torch_xla can crash."
+    opens_chips = plan.on_tpu and plan.host.chips is not None
+    if opens_chips and plan.runtime == "tensorflow" and is_imported("tensorflow") and not libtpu_is_loaded():
+        return "tensorflow was imported before libtpu, so it cannot see the TPU."
+    if plan.runtime == "torch" and (ask("torch", "start_failed") or (opens_chips and _libtpu_failed_before())):
+        return "Starting the runtime failed earlier in this kernel, and a second attempt by torch_xla can crash."
     return None
 
 
@@ -103,7 +104,7 @@ def _late_cache(plan: Plan, before: list[Plan]) -> str | None:
 def _check_chips_are_free(plan: Plan) -> None:
     for runtime in RUNTIME_MODULES:
         if runtime != plan.runtime and (devices := started_devices(runtime)) and devices.kind == "TPU":
-            raise restart_needed(f"{TITLES[runtime]} owns the TPU in this kernel, and a chip has one owner.")
+            raise _restart_needed(f"{TITLES[runtime]} owns the TPU in this kernel, and a chip has one owner.")
     holders = chip_holders()
     if others := [holder for holder in holders if not holder.is_this_process]:
         raise TpumagicError(
@@ -111,4 +112,4 @@ def _check_chips_are_free(plan: Plan) -> None:
             "notebook, allow up to 30 s for the chip to be released, and run this again."
         )
     if holders and plan.runtime != "tensorflow":  # which may open the chips as it is imported
-        raise restart_needed("Another library in this kernel has opened the TPU, and a chip has one owner.")
+        raise _restart_needed("Another library in this kernel has opened the TPU, and a chip has one owner.")

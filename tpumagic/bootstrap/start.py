@@ -68,14 +68,11 @@ class _ExplainFailure:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
         if isinstance(error, Exception):
-            if self.plan.has_torch_xla:
-                _failed_runtimes.add("torch")  # torch_xla 2.8 aborts the process on a second attempt
             failure_card(self.plan, error).show()
 
 
 _workspaces: dict[str, _Workspace] = {}
 _earlier_plans: list[Plan] = []
-_failed_runtimes: set[str] = set()
 
 
 def setup(
@@ -115,8 +112,6 @@ def setup(
         print(code, end="")
         return Names(code, {})
 
-    if plan.runtime in _failed_runtimes:
-        raise refusals.restart_needed("torch_xla failed to start in this kernel, and a second attempt can crash.")
     started = started_devices(plan.runtime)
     refusals.check(plan, started, _earlier_plans)
     if request.cache:

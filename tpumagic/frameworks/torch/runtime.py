@@ -1,11 +1,43 @@
 """The state of torch_xla's runtime. Private hooks checked on torch_xla 2.8 and 2.9."""
 
+import faulthandler
+import multiprocessing
+import os
+import resource
+import signal
+
 import torch_xla
 import torch_xla.runtime as xr
 
+_TRIAL_SECONDS = 10
+_seen_running = False
+
 
 def is_started() -> bool:
-    return bool(torch_xla._XLAC._xla_runtime_is_initialized())
+    global _seen_running
+    _seen_running = not start_failed() and bool(torch_xla._XLAC._xla_runtime_is_initialized())
+    return _seen_running
+
+
+def start_failed() -> bool:
+    """After a failed start, torch_xla 2.8 aborts even when asked whether it has started. So a fork asks first."""
+    if _seen_running or not torch_xla.__version__.startswith("2.8."):
+        return False
+    trial = multiprocessing.get_context("fork").Process(target=_ask_silently)
+    trial.start()
+    trial.join(_TRIAL_SECONDS)
+    trial.kill()
+    trial.join()
+    return trial.exitcode != 0
+
+
+def _ask_silently() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()
+    signal.signal(signal.SIGABRT, signal.SIG_DFL)
+    torch_xla._XLAC._xla_runtime_is_initialized()
+    os._exit(0)  # skips flushing the kernel's streams, whose threads a fork does not have
 
 
 def devices() -> tuple[str, int]:
