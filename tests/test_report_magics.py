@@ -150,3 +150,15 @@ def test_a_speed_up_from_unknown_steps_is_unknown():
 def test_something_that_is_no_run_is_refused():
     with pytest.raises(InvalidValue, match="got None"):
         tpumagic.compare(KAGGLE, None)
+
+
+def test_the_files_of_a_pods_hosts_open_as_one_job(kernel, folder):
+    for index, name in enumerate(["host0.json", "host1.json"]):
+        environment = replace(KAGGLE.environment, host_index=index, host_count=2)
+        full_report(environment=environment, notes=[f"from {name}"]).save(folder / name)
+    assert tpumagic.load_report(folder / "host0.json", folder / "host1.json").notes == [
+        "from host0.json",
+        "from host1.json",
+    ]
+    assert "Note: from host0.json\nNote: from host1.json" in kernel.run("%tpu_report host0.json host1.json").text
+    assert "Use %tpu_compare" in kernel.attempt("%tpu_report kaggle.json colab.json").error
