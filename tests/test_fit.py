@@ -140,7 +140,8 @@ class TestWithTheCompiler:
                 gradient = jax.lax.fori_loop(0, len(mode), lambda _, value: value * value, state[0])
                 updates, moments = adam.update(gradient, state[1])
                 return state[0] + updates, moments
-            result = tpumagic.check_fit(update, (weights, adam.init(weights)), "train", tpu="v5e-4")
+            with jax.set_mesh(rows.mesh):
+                result = tpumagic.check_fit(update, (weights, adam.init(weights)), "train", tpu="v5e-4")
         """)
         result = notebook.value("vars(result)")
 
@@ -181,7 +182,7 @@ class TestWithTheCompiler:
 
         def on_message(message):
             if "Compiling" in str(message["content"].get("data")) and not seen:
-                seen.extend(wait_for(lambda: compilers(notebook)))
+                seen.extend(wait_for(lambda: compilers(notebook), seconds=20))
                 if event == "crash":
                     seen[0].send_signal(signal.SIGKILL)
                 else:

@@ -32,8 +32,8 @@ class JaxStep:
     ) -> None:
         self._arguments, self._batched, self._optimizer = arguments, batched, optimizer
         # A jitted step keeps its own static and donated arguments.
-        is_jitted = isinstance(step, jax.stages.Wrapped)
-        self._jitted: Any = step if is_jitted and not donate else jax.jit(step, donate_argnums=donate, keep_unused=True)
+        self._may_have_static_arguments = as_it_is = isinstance(step, jax.stages.Wrapped) and not donate
+        self._jitted: Any = step if as_it_is else jax.jit(step, donate_argnums=donate, keep_unused=True)
         shapes = [np.shape(leaf) for position in batched for leaf in jax.tree.leaves(arguments[position])]
         if batched and (not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1):
             raise InvalidValue(
@@ -46,7 +46,8 @@ class JaxStep:
         with _runtime_left_as_found():
             mesh = self._mesh(devices)
             arguments = [self._abstract(position, mesh, batch) for position in range(len(self._arguments))]
-            with jax.set_mesh(None), jax.sharding.use_abstract_mesh(mesh):
+            no_mesh = jax.sharding.Mesh(np.empty((), object), ())  # hides one that the user has set
+            with jax.set_mesh(no_mesh), jax.sharding.use_abstract_mesh(mesh):
                 traced = self._jitted.trace(*arguments)
                 _refuse_large_constants(traced)
                 module = traced.lower(lowering_platforms=("tpu",)).compiler_ir()
@@ -87,8 +88,10 @@ class JaxStep:
 
     def _abstract(self, position: int, mesh: Any, batch: int | None) -> Any:
         def describe(leaf: Any) -> Any:
+            if isinstance(leaf, int | float) and not self._may_have_static_arguments:
+                leaf = jax.typeof(leaf)
             if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-                return leaf  # a Python number, or a static argument
+                return leaf
             shape, spec = tuple(leaf.shape), _split_over(leaf)
             if position in self._batched:
                 shape, spec = (batch, *shape[1:]), spec or jax.P(mesh.axis_names[0])
@@ -128,7 +131,7 @@ def _split_over(leaf: Any) -> Any:
 
 
 def _refuse_large_constants(traced: Any) -> None:
-    captured_bytes = sum(getattr(constant, "nbytes", 0) for constant in traced.jaxpr.consts)
+    captured_bytes = sum(constant.aval.size * constant.aval.dtype.itemsize for constant in traced.jaxpr.jaxpr.constvars)
     if captured_bytes > MAX_CAPTURED_BYTES:
         raise InvalidValue(
             f"The step closes over {captured_bytes:,} bytes of arrays, which would be copied into the program; "
