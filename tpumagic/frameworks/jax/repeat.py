@@ -1,8 +1,7 @@
 """Many steps in one call, as one `jax.jit` around `lax.scan`."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import jax
@@ -11,10 +10,7 @@ import numpy as np
 
 from tpumagic.errors import InvalidValue
 
-_STACKED_ON_DEVICE = (jax.Array, bool, int, float, complex)
 
-
-@dataclass
 class _Stack:
     """Consecutive batches that are alike, with one column for each of their arrays.
 
@@ -22,38 +18,48 @@ class _Stack:
     Device arrays stay in a list, and are stacked inside the program, which keeps their sharding.
     """
 
-    structure: Any
-    kinds: list[Any]  # each array's type, shape and dtype
-    columns: list[Any]
-    length: int = 0
+    def __init__(self, first: Any, capacity: int) -> None:
+        leaves, self._structure = jax.tree.flatten(first)
+        self._slots = [_slot(leaf, capacity) for leaf in leaves]
+        self.length = 0
+
+    def fill(self, batches: Iterator[Any]) -> list[Any]:
+        """Takes batches until one differs, and returns that one in a list. Inlined, as it runs for every step."""
+        flatten, structure, slots = jax.tree_util.default_registry.flatten, self._structure, self._slots
+        for row, batch in enumerate(batches):
+            leaves, found = flatten(batch)
+            if row and found != structure:
+                return [batch]
+            for (column, kind, shape, dtype), leaf in zip(slots, leaves):  # noqa: B905 (equal, and strict= is slow)
+                if leaf.__class__ is not kind or (dtype is not None and (leaf.shape != shape or leaf.dtype != dtype)):
+                    return [batch]
+                column[row] = leaf
+            self.length = row + 1
+        return []
 
     def rows(self, start: int, stop: int) -> tuple[Any, list[Any]]:
-        return self.structure, [column[start:stop] for column in self.columns]
+        return self._structure, [column[start:stop] for column, *_ in self._slots]
+
+
+def _slot(leaf: Any, rows: int) -> tuple[Any, Any, Any, Any]:
+    """An empty column, and the type, shape and dtype of what belongs in it."""
+    if type(leaf) in (bool, int, float, complex):
+        return [None] * rows, leaf.__class__, None, None
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        raise InvalidValue(f"A batch holds a {type(leaf).__name__}. Leave out everything but arrays and numbers.")
+    column = [None] * rows if isinstance(leaf, jax.Array) else np.empty((rows, *leaf.shape), np.asarray(leaf).dtype)
+    return column, leaf.__class__, leaf.shape, leaf.dtype
 
 
 def _take(iterator: Iterator[Any], steps: int) -> list[_Stack]:
     stacks: list[_Stack] = []
-    stack = None
-    for index, batch in enumerate(islice(iterator, steps)):
-        leaves, structure = jax.tree_util.tree_flatten(batch)
-        try:
-            kinds = [(type(leaf), leaf.shape, leaf.dtype) for leaf in leaves]
-        except AttributeError:  # a Python number among the arrays
-            kinds = [(type(leaf), np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
-        if stack is None or kinds != stack.kinds or structure != stack.structure:
-            stack = _Stack(structure, kinds, [_empty_column(leaf, steps - index) for leaf in leaves])
-            stacks.append(stack)
-        for column, leaf in zip(stack.columns, leaves):  # noqa: B905 (strict= is slow, and the kinds are equal)
-            column[stack.length] = leaf
-        stack.length += 1
+    batches = islice(iterator, steps)
+    waiting = list(islice(batches, 1))
+    while waiting:
+        stacks.append(_Stack(waiting[0], steps))
+        waiting = stacks[-1].fill(chain(waiting, batches))
+        steps -= stacks[-1].length
     return stacks
-
-
-def _empty_column(leaf: Any, rows: int) -> Any:
-    if isinstance(leaf, _STACKED_ON_DEVICE) and not isinstance(leaf, np.generic):
-        return [None] * rows
-    array = np.asarray(leaf)
-    return np.empty((rows, *array.shape), array.dtype)
 
 
 def _joined(*parts: Any) -> Any:
