@@ -47,7 +47,8 @@ def test_the_panel_stays_live_across_cells_and_stops_cleanly(tmp_path):
 
 
 @pytest.mark.needs("jax")
-def test_silent_counters_fall_back_to_a_runtime_only_once_it_has_started(kernel):
+def test_silent_counters_fall_back_to_a_runtime_only_once_it_has_started(kernel, tmp_path):
+    kernel.run(code_to_fake_chips(tmp_path, count=0))
     kernel.run(WAIT + "import jax\nfrom tpumagic.frameworks.jax.runtime import is_started")
     kernel.run("watch = tpumagic.monitor(panel='off')\nwait_until(lambda: watch.report.wall_seconds > 1)")
     assert kernel.value("[is_started(), watch.report.devices, watch.report.notes]") == [
