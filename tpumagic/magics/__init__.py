@@ -1,40 +1,96 @@
-"""Registers the magics. Each lives in a module with a `PARSER` and a `run(shell, options)`."""
+"""Registers the magics. Each line magic is a module with a `PARSER` and a `run(shell, options)`."""
 
 import sys
 from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
+from contextlib import suppress
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from IPython.core.error import UsageError
+from traitlets import TraitError
 
-from tpumagic.errors import TpumagicError
-from tpumagic.magics.options import HelpShown
+from tpumagic.magics import compare, fit, monitor, profile, report, setup, status
+from tpumagic.magics.options import HelpShown, MagicParser, as_usage_error
 
-LINE_MAGICS = ("setup", "status", "report", "compare", "monitor", "fit")
+LINE_MAGICS = (setup, status, report, compare, monitor, fit)
+
+_undo: dict[int, list[Callable[[], object]]] = {}  # by the id of the shell
+
+
+def register(shell: Any) -> None:
+    unregister(shell)
+    _undo[id(shell)] = []
+    for module in LINE_MAGICS:
+        _add(shell, "line", module.PARSER, _line_magic(shell, module))
+    _drop_bad_defaults(shell)
+    magic = profile.ProfileMagic(shell)
+    _add(shell, "cell", profile.PARSER, _cell_magic(magic))
+    _add(shell, "line", profile.PARSER, _explain_cell_form)
+    for collection, item in (
+        (shell.configurables, magic.defaults),
+        (shell.input_transformers_post, magic.await_if_needed),
+    ):
+        collection.append(item)
+        _undo[id(shell)].append(partial(collection.remove, item))
+
+
+def unregister(shell: Any) -> None:
+    """IPython itself removes nothing when an extension is unloaded."""
+    for action in _undo.pop(id(shell), ()):
+        with suppress(ValueError):  # something else has removed it
+            action()
+    if monitoring := sys.modules.get("tpumagic.profiler.monitor"):
+        monitoring.stop_monitor()
+
+
+def _add(shell: Any, kind: str, parser: MagicParser, function: Callable[..., Any]) -> None:
+    name = parser.magic.lstrip("%")
+    function.__doc__ = parser.format_help()
+    shell.register_magic_function(function, kind, name)
+
+    def complete(_: Any, event: Any) -> list[str]:
+        words = event.text_until_cursor.split("\n")[-1].removesuffix(event.symbol).split()
+        return parser.completions(words[-1] if words else "")
+
+    key = ("%%" if kind == "cell" else "%") + name
+    shell.set_hook("complete_command", complete, str_key=key)
+    _undo[id(shell)] += [
+        partial(shell.magics_manager.magics[kind].pop, name, None),
+        partial(shell.strdispatchers["complete_command"].strs.pop, key, None),
+    ]
 
 
 def _line_magic(shell: Any, module: ModuleType) -> Callable[[str], Any]:
     def magic(line: str) -> Any:
-        try:
+        __tracebackhide__ = True
+        with suppress(HelpShown), as_usage_error():
             return module.run(shell, module.PARSER.parse_line(line))
-        except HelpShown:
-            return None
-        except TpumagicError as problem:
-            raise UsageError(str(problem)) from None
 
-    magic.__doc__ = module.PARSER.format_help()
     return magic
 
 
-def register(shell: Any) -> None:
-    for name in LINE_MAGICS:
-        if find_spec(f"tpumagic.magics.{name}"):
-            module = import_module(f"tpumagic.magics.{name}")
-            shell.register_magic_function(_line_magic(shell, module), "line", f"tpu_{name}")
+def _cell_magic(magic: profile.ProfileMagic) -> Callable[[str, str], Any]:
+    def tpu_profile(line: str, cell: str) -> Any:
+        __tracebackhide__ = True
+        with suppress(HelpShown):
+            return magic.run(line, cell)
+
+    vars(tpu_profile)["run_awaiting"] = magic.run_awaiting
+    return tpu_profile
 
 
-def unregister(shell: Any) -> None:
-    for name in LINE_MAGICS:
-        shell.magics_manager.magics["line"].pop(f"tpu_{name}", None)
+def _explain_cell_form(line: str) -> None:
+    with suppress(HelpShown), as_usage_error():
+        profile.PARSER.parse_line(line if {"-h", "--help"} & set(line.split()) else "")
+        raise UsageError("%%tpu_profile takes two percent signs, and must be the very first line of its cell.")
+
+
+def _drop_bad_defaults(shell: Any) -> None:
+    """`%config` only logs a bad value and keeps it, which would make every later load fail."""
+    configured = shell.config.get(profile.TpuMagics.__name__, {})
+    for name in list(configured):
+        try:
+            profile.TpuMagics(**{name: configured[name]} if name in profile.TpuMagics.class_trait_names() else {})
+        except TraitError:
+            del configured[name]

@@ -2,15 +2,28 @@
 
 import argparse
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
-from tpumagic.errors import InvalidValue
+from IPython.core.error import UsageError
+
+from tpumagic.errors import InvalidValue, TpumagicError
 
 MAX_LINE_CHARACTERS = 10_000
 
 
 class HelpShown(Exception):
     """`--help` was answered, so the magic has nothing more to do."""
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    """IPython shows a UsageError as one line, without a traceback."""
+    try:
+        yield
+    except TpumagicError as problem:
+        raise UsageError(str(problem)) from None
 
 
 class MagicParser(argparse.ArgumentParser):

@@ -1,0 +1,155 @@
+"""Why the device waited: for batches, for calls, for Python, or for a read."""
+
+import math
+from collections import defaultdict
+
+from tpumagic.diagnosis.fixes import fix
+from tpumagic.diagnosis.record import FEWEST_STEPS, Record, at, line_of
+from tpumagic.events import Site
+from tpumagic.report import Finding
+from tpumagic.report.model import Severity
+from tpumagic.timeline import IdleShare
+
+# Shares of the time after start-up. XProf suggests a fix from 10% and calls launch overhead high from 15%;
+# TraceML calls overhead critical from 20%. Some cost per call is unavoidable, so dispatch gets the last.
+NOTE_SHARE, WARNING_SHARE, DISPATCH_WARNING_SHARE = 0.10, 0.15, 0.20
+# Checkpoints and validation are rare and long. They are a fault only when they take most of the run.
+OCCASIONAL_WARNING_SHARE = 0.5
+FEWEST_NOTE_SECONDS, FEWEST_WARNING_SECONDS = 1.0, 0.02
+# Even a cached batch or an empty loop body costs this much Python. No faster loader helps; fewer calls do.
+PER_CALL_FLOOR_SECONDS = 0.0005
+SMALL_PER_CALL_SECONDS = 0.002
+TARGET_DISPATCH_SHARE = 0.05
+MOST_STEPS_PER_CALL = 256
+FEWEST_EAGER_GAPS = 1000
+
+
+def _calls(record: Record) -> int:
+    """Turns of the training loop."""
+    return min(filter(None, (record.facts.calls, record.facts.steps)), default=0)
+
+
+def _regular(record: Record, cause: str) -> list[IdleShare]:
+    """The idle time that comes back step after step. A loader with several workers stalls only every few batches."""
+    calls, epochs = _calls(record), record.facts.epochs or 0
+    fewest_gaps = max(5, calls / 20, min(3 * epochs, calls / 2)) if cause == "input" else max(5, calls / 4)
+    return [share for share in record.shares if share.cause == cause and share.gaps >= fewest_gaps]
+
+
+def _total(shares: list[IdleShare]) -> float:
+    return sum(share.seconds for share in shares)
+
+
+def _is_call_cost(record: Record, cause: str) -> bool:
+    if record.facts.runs_on_host:
+        return False
+    seconds = _total(_regular(record, cause))
+    per_call = seconds / (_calls(record) or math.inf)
+    return per_call < PER_CALL_FLOOR_SECONDS or (
+        per_call < SMALL_PER_CALL_SECONDS and seconds < 2 * record.report.breakdown["dispatch"]
+    )
+
+
+def _severity(record: Record, seconds: float, warning_share: float) -> Severity | None:
+    enough = max(record.facts.steps or 0, record.facts.calls) >= FEWEST_STEPS
+    if record.report.idle_source != "estimate" or not (
+        enough or any(s.gaps >= FEWEST_EAGER_GAPS for s in record.shares)
+    ):
+        return None
+    if seconds >= max(warning_share * record.steady_seconds, FEWEST_WARNING_SECONDS):
+        return "warning"
+    return "note" if seconds >= max(NOTE_SHARE * record.steady_seconds, FEWEST_NOTE_SECONDS) else None
+
+
+def _costliest(shares: list[IdleShare]) -> Site | None:
+    seconds: dict[Site, float] = defaultdict(float)
+    for share in shares:
+        if share.site:
+            seconds[share.site] += share.seconds
+    return max(seconds, key=seconds.__getitem__, default=None)
+
+
+def _judge(record: Record, cause: str) -> tuple[Severity, float, Site | None] | None:
+    shares = [] if _is_call_cost(record, cause) else _regular(record, cause)
+    severity = _severity(record, _total(shares), WARNING_SHARE)
+    if severity is None:
+        regular = _regular(record, cause)
+        shares = [share for share in record.shares if share.cause == cause and share not in regular]
+        repeated = [share for share in shares if share.gaps >= 3]
+        is_fault = (
+            _severity(record, _total(repeated), OCCASIONAL_WARNING_SHARE) == "warning" and _total(repeated) >= 0.5
+        )
+        severity = "warning" if is_fault else "note" if _severity(record, _total(shares), math.inf) else None
+    return (severity, _total(shares), _costliest(shares)) if severity else None
+
+
+def input_bound(record: Record) -> Finding | None:
+    if not (judged := _judge(record, "input")):
+        return None
+    severity, seconds, site = judged
+    amount = "up to " * (record.report.idle_bound == "upper") + f"{seconds:.1f} s"
+    message = f"The {record.device} waited {amount} for batches{at(site)}. Without the wait: {record.gain(seconds)}."
+    return Finding("input-bound", severity, message, fix("input-bound", record.facts), line_of(site), seconds)
+
+
+def host_bound(record: Record) -> Finding | None:
+    if not (judged := _judge(record, "host")):
+        return None
+    severity, seconds, site = judged
+    message = (
+        f"Python worked for {seconds:.1f} s{at(site)} while the {record.device} had nothing to do. Without that: "
+        f"{record.gain(seconds)}."
+    )
+    return Finding("host-bound", severity, message, fix("host-bound", record.facts), line_of(site), seconds)
+
+
+def host_sync(record: Record) -> Finding | None:
+    # Keras on TensorFlow reads its logs after every call, and the only cure is fewer calls.
+    if record.facts.framework == "keras-tensorflow":
+        return None
+    shares = _regular(record, "sync")
+    seconds, site = _total(shares), _costliest(shares)
+    if not (severity := _severity(record, seconds, WARNING_SHARE)) or seconds < PER_CALL_FLOOR_SECONDS * _calls(record):
+        return None
+    if any(_total(_regular(record, cause)) > 1.5 * seconds for cause in ("input", "host")):
+        severity = "note"  # the host is slower than the device anyway, and curing that cures this
+    what, cure = f"Reading a value{at(site)}", fix("host-sync", record.facts)
+    if names := ", ".join(record.facts.blocking_callbacks):
+        what = f"The batch hook of {names} turns off Keras's asynchronous dispatch. Reading its logs"
+        cure = "Use on_epoch_end, or set async_safe = True on the callback if it neither reads nor changes the model."
+    message = (
+        f"{what} makes the host wait for each step, so it cannot prepare the next one meanwhile. "
+        f"That left the {record.device} idle for {seconds:.1f} s. Without it: {record.gain(seconds)}."
+    )
+    return Finding("host-sync", severity, message, cure, line_of(site), seconds)
+
+
+def dispatch_bound(record: Record) -> Finding | None:
+    facts, calls = record.facts, _calls(record)
+    causes = ["dispatch", *(cause for cause in ("input", "host", "sync") if _is_call_cost(record, cause))]
+    if facts.framework == "keras-tensorflow":
+        causes.append("sync")
+    shares = [share for cause in set(causes) for share in _regular(record, cause)]
+    seconds = _total(shares)
+    if not (severity := _severity(record, seconds, DISPATCH_WARNING_SHARE)):
+        return None
+    site = facts.step_site or _costliest(shares)
+    busy_seconds = record.report.breakdown["busy"]
+    if facts.framework == "jax" and max(share.gaps for share in shares) > 4 * calls:
+        message = f"JAX ran op by op, and Python's cost for each left the {record.device} idle for {seconds:.1f} s."
+        return Finding(
+            "dispatch-bound", severity, message, "Put the whole step under @jax.jit.", line_of(site), seconds
+        )
+    needed = facts.steps_per_call * seconds / max(TARGET_DISPATCH_SHARE * busy_seconds, 1e-9)
+    steps = min(2 ** math.ceil(math.log2(max(needed, 2))), max(MOST_STEPS_PER_CALL, 2 * facts.steps_per_call))
+    if facts.epochs and facts.steps:  # Keras cannot run past the end of an epoch in one call
+        steps = min(steps, max(2, facts.steps // facts.epochs))
+    cure = fix("dispatch-bound", facts).format(steps=steps)
+    if steps <= facts.steps_per_call:
+        cure = "Each call already runs a whole epoch. Use a larger batch or model, or a longer epoch."
+    message = (
+        f"Each call gave the {record.device} {1000 * busy_seconds / max(calls, 1):.2g} ms of work and cost "
+        f"{1000 * seconds / max(calls, 1):.2g} ms of Python, {seconds:.1f} s in all. Without that: "
+        f"{record.gain(seconds)}."
+    )
+    return Finding("dispatch-bound", severity, message, cure, line_of(site), seconds)

@@ -1,0 +1,67 @@
+"""All that is known about a run before it is judged. A rule is a pure function of this."""
+
+from dataclasses import dataclass, field
+
+from tpumagic.events import Facts, Memory, Site
+from tpumagic.hardware.chips import Chip
+from tpumagic.report import Report
+from tpumagic.timeline import IdleShare
+
+# Below this, one slow step or one odd batch would decide the verdict.
+FEWEST_STEPS = 10
+
+
+@dataclass
+class Recompiles:
+    """One program's compiles after its first."""
+
+    program: str
+    count: int = 0
+    steps: int = 0  # at how many different steps
+    last_step: int = -1
+    site: Site | None = None
+    change: str | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    report: Report  # without findings
+    facts: Facts = field(default_factory=Facts)
+    shares: list[IdleShare] = field(default_factory=list)
+    recompiles: list[Recompiles] = field(default_factory=list)
+    compiled_here: bool = False  # so the model is probably new
+    memory: list[Memory] = field(default_factory=list)
+    sampled_seconds: dict[Site, float] = field(default_factory=dict)  # busy or idle
+    chip: Chip | None = None
+    error_text: str | None = None  # with the errors that caused it
+    error_line: int | None = None
+    is_worker: bool = False
+    has_workers: bool = False
+
+    @property
+    def steady_seconds(self) -> float:
+        return self.report.wall_seconds - self.report.breakdown["startup"]
+
+    @property
+    def device(self) -> str:
+        return "TPU" if self.facts.device_kind == "TPU" else "device"
+
+    @property
+    def step_line(self) -> int | None:
+        return line_of(self.facts.step_site)
+
+    def gain(self, seconds_lost: float) -> str:
+        """Such as "about 1.3x faster"."""
+        remaining = 1 - seconds_lost / max(self.steady_seconds, 1e-9)
+        return f"about {1 / remaining:.1f}x faster" if remaining > 0.05 else "many times faster"
+
+
+def at(site: Site | None) -> str:
+    """The finding carries the cell's line, so only code from elsewhere needs its place named."""
+    if site is None:
+        return ""
+    return f" at `{site.source}`" + ("" if site.where == f"line {site.line}" else f" ({site.where})")
+
+
+def line_of(site: Site | None) -> int | None:
+    return site.line if site else None

@@ -1,0 +1,67 @@
+"""Runs every rule, and keeps one finding for each cause."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from tpumagic.diagnosis import efficiency, failures, graphs, idle, placement, training
+from tpumagic.diagnosis.record import Record
+from tpumagic.report import Finding
+
+Rule = Callable[[Record], Finding | None]
+
+# Among errors, this is the order of seriousness.
+RULES: tuple[Rule, ...] = (
+    failures.known_error,
+    placement.not_on_accelerator,
+    training.loss_nan,
+    training.loss_zero,
+    training.lr_frozen,
+    training.lr_zero,
+    training.loss_diverging,
+    graphs.missing_sync,
+    training.loss_flat,
+    efficiency.memory_growth,
+    placement.batch_indivisible,
+    placement.single_replica,
+    graphs.recompilation,
+    graphs.cpu_fallback,
+    idle.input_bound,
+    idle.host_sync,
+    idle.host_bound,
+    idle.dispatch_bound,
+    efficiency.low_mxu,
+)
+IDLE_CODES = ("input-bound", "dispatch-bound", "host-bound", "host-sync")
+CODES = (
+    *("not-on-accelerator", "single-replica", "batch-indivisible"),
+    *(*IDLE_CODES, "recompilation", "cpu-fallback", "missing-sync", "straggler"),
+    *("loss-nan", "loss-zero", "loss-diverging", "loss-flat", "lr-frozen", "lr-zero"),
+    *("memory-growth", "out-of-memory", "low-mxu", "startup-error", "known-error"),
+)
+# A finding, and those that are only its symptoms.
+EXPLAINS = {
+    "not-on-accelerator": (*IDLE_CODES, "single-replica"),
+    "missing-sync": (*IDLE_CODES, "recompilation", "memory-growth"),
+    "recompilation": ("dispatch-bound", "memory-growth"),
+    "cpu-fallback": ("dispatch-bound", "host-bound", "host-sync"),
+    "loss-zero": ("loss-flat", "loss-diverging"),
+    "lr-frozen": ("lr-zero", "loss-flat"),
+    "lr-zero": ("loss-flat",),
+}
+_SEVERITIES = ("error", "warning", "note")
+
+
+def diagnose(record: Record, rules: Iterable[Rule] = RULES) -> list[Finding]:
+    found: dict[str, Finding] = {}
+    for finding in filter(None, (rule(record) for rule in rules)):
+        found.setdefault(finding.code, finding)
+    symptoms = {symptom for code in found for symptom in EXPLAINS.get(code, ())}
+    return [finding for code, finding in found.items() if code not in symptoms]
+
+
+def ranked(findings: Iterable[Finding], ignore: Collection[str] = ()) -> list[Finding]:
+    """Errors, then warnings by the seconds that they cost, then notes."""
+
+    def rank(finding: Finding) -> tuple[int, float]:
+        return _SEVERITIES.index(finding.severity), 0 if finding.severity == "error" else -(finding.seconds_lost or 0)
+
+    return sorted((finding for finding in findings if finding.code not in ignore), key=rank)

@@ -1,0 +1,144 @@
+"""What the loss and learning-rate curves show."""
+
+import math
+from itertools import pairwise
+from statistics import fmean, median, variance
+
+from tpumagic.diagnosis.fixes import fix
+from tpumagic.diagnosis.record import FEWEST_STEPS, Record
+from tpumagic.report import Finding
+
+ZERO_LOSS = 1e-6  # Keras clips probabilities at 1e-7, so a loss of exactly nothing reads as about that
+COLLAPSE_STEPS, COLLAPSE_RATIO = 3, 1e-4
+# An untrained yes-or-no classifier starts near ln 2. No real task lets it lose 99% of that in ten steps.
+BINARY_START, BINARY_COLLAPSE_STEPS, BINARY_COLLAPSE_RATIO = (0.5, 0.9), 10, 0.01
+DIVERGED_OVER_START, DIVERGED_OVER_BEST = 2, 3
+FEWEST_FLAT_STEPS, FLAT_CHANGE, FLAT_CHANGE_AT_MOST = 50, 0.01, 0.05
+RATES_DIFFER = 0.01
+ZERO_RATE_STEP_SHARE = 0.3
+
+
+def _curve(record: Record, name: str) -> tuple[list[int], list[float]]:
+    series = record.report.series.get(name)
+    return (series.steps, series.values) if series else ([], [])
+
+
+def _finite_loss(record: Record, fewest_steps: int) -> list[float]:
+    steps, values = _curve(record, "loss")
+    return values if len(values) >= 5 and steps[-1] >= fewest_steps and all(map(math.isfinite, values)) else []
+
+
+def loss_nan(record: Record) -> Finding | None:
+    steps, values = _curve(record, "loss")
+    first = next((i for i, value in enumerate(values) if not math.isfinite(value)), None)
+    if first is None:
+        return None
+    facts = record.facts
+    message = f"The loss became {'NaN' if math.isnan(values[first]) else 'infinite'} at step {steps[first]}"
+    message += f", from {values[first - 1]:.3g}." if first else "."
+    cure = "Lower the learning rate or clip the gradients, and look for log(0), division by zero and NaN in the data."
+    if facts.bf16_variable:
+        message += f" {facts.bf16_variable} is set, which makes every float bfloat16, the weights and the loss too."
+        cure = f"Remove {facts.bf16_variable}, restart the kernel, and use %tpu_setup torch --precision bf16."
+    elif facts.precision in ("bfloat16", "float16"):
+        message += f" The model computes in {facts.precision}, where 1 - 1e-6 is exactly 1."
+        cure = "Compute the loss in float32 and from logits, and keep the weights in float32. " + cure
+    recovered = math.isfinite(values[-1])
+    return Finding("loss-nan", "warning" if recovered else "error", message, cure, record.step_line)
+
+
+def loss_zero(record: Record) -> Finding | None:
+    if not (values := _finite_loss(record, FEWEST_STEPS)):
+        return None
+    steps, start = _curve(record, "loss")[0], abs(values[0])
+
+    def stays_below(limit: float, from_step: int) -> bool:
+        later = [abs(value) for step, value in zip(steps, values, strict=True) if step >= from_step]
+        return len(later) >= 5 and median(later[:5]) <= limit and median(later) <= limit
+
+    if stays_below(ZERO_LOSS, 0):
+        message = "The loss has been zero from the first step, so there is nothing to learn from."
+    elif stays_below(COLLAPSE_RATIO * start, COLLAPSE_STEPS) or (
+        BINARY_START[0] <= start <= BINARY_START[1]
+        and stays_below(BINARY_COLLAPSE_RATIO * start, BINARY_COLLAPSE_STEPS)
+    ):
+        message = f"The loss fell at once from {start:.3g} to about {abs(median(values)):.1g}, too fast to be learning."
+    else:
+        return None
+    cure = (
+        "Look at a batch of targets. If nearly all are background, weight the rare class or use a focal or Dice loss. "
+        "A single output needs sigmoid and binary cross-entropy, not softmax."
+    )
+    if record.facts.one_unit_softmax:
+        message += " The last layer is a softmax over one unit, which always gives 1."
+        cure = "Use activation='sigmoid' in the last layer, with loss='binary_crossentropy'."
+    return Finding("loss-zero", "error", message, cure, record.step_line)
+
+
+def loss_diverging(record: Record) -> Finding | None:
+    if not (values := _finite_loss(record, FEWEST_STEPS)):
+        return None
+    width = max(3, len(values) // 10)
+    start, end = values[0], median(values[-width:])
+    best = min(values[0], *(median(values[i : i + width]) for i in range(0, len(values) - width + 1, width)))
+    # One easy first batch is no baseline, unless the end is beyond any batch's luck.
+    typical_start = min(median(values[:5]), 5 * start)
+    if best <= 0 or end < DIVERGED_OVER_START * max(start, typical_start) or end < DIVERGED_OVER_BEST * best:
+        return None
+    message = f"The loss rose from {values[0]:.3g} to about {end:.3g}."
+    cure = "Lower the learning rate tenfold, add a warm-up, or clip the gradients. Check any scaling of it by REPLICAS."
+    return Finding("loss-diverging", "error", message, cure, record.step_line)
+
+
+def loss_flat(record: Record) -> Finding | None:
+    if len(values := _finite_loss(record, FEWEST_FLAT_STEPS)) < 20:
+        return None
+    early, late = values[: len(values) // 4], values[-(len(values) // 4) :]
+    scale, drop = abs(fmean(early)), fmean(early) - fmean(late)
+    error = math.sqrt((variance(early) + variance(late)) / len(early))
+    first_drop = fmean(values[:3]) - fmean(late)
+    if drop > FLAT_CHANGE * scale or max(abs(drop) + 2 * error, first_drop) > FLAT_CHANGE_AT_MOST * scale:
+        return None
+    message = f"The loss stayed at about {fmean(late):.3g} for {_curve(record, 'loss')[0][-1]:,} steps."
+    cure = "Check that the optimizer holds this model's weights, that labels match their rows, and the rate's size."
+    # A step that was compiled earlier has probably trained before, and may simply have converged.
+    is_new = record.compiled_here or record.facts.runs_on_host
+    return Finding(
+        "loss-flat",
+        "warning" if is_new and record.report.status != "running" else "note",
+        message,
+        cure,
+        record.step_line,
+    )
+
+
+def lr_frozen(record: Record) -> Finding | None:
+    applied = dict(zip(*_curve(record, "learning_rate"), strict=True))
+    is_flat = len(set(applied.values())) <= 1
+    held = next(iter(applied.values()), None)
+    pairs = [
+        (step, rate, meant)
+        for step, meant in zip(*_curve(record, "intended_learning_rate"), strict=True)
+        if (rate := applied.get(step, held if is_flat else None)) is not None
+        and not math.isclose(rate, meant, rel_tol=RATES_DIFFER)
+    ]
+    if pairs:
+        step, rate, meant = pairs[-1]
+        evidence = f"At step {step:,} the step applied {rate:.3g}, while your code gave {meant:.3g}"
+    elif record.facts.frozen_rate and is_flat:
+        evidence = record.facts.frozen_rate + ("" if held is None else f", but every step applied {held:.3g}")
+    else:
+        return None
+    message = f"The learning rate was read once, when the step was traced. {evidence}."
+    return Finding("lr-frozen", "error", message, fix("lr-frozen", record.facts), record.step_line)
+
+
+def lr_zero(record: Record) -> Finding | None:
+    points = list(zip(*_curve(record, "learning_rate"), strict=True))
+    zeros = [(step, later - step) for (step, rate), (later, next_rate) in pairwise(points) if rate == next_rate == 0]
+    wasted = sum(length for _, length in zeros) + 1
+    if wasted < FEWEST_STEPS or wasted < ZERO_RATE_STEP_SHARE * max(points[-1][0], record.report.total_steps or 0):
+        return None
+    message = f"The learning rate was 0 for {wasted:,} steps, from step {zeros[0][0]:,}. They changed no weight."
+    seconds = record.steady_seconds * wasted / points[-1][0]
+    return Finding("lr-zero", "error", message, fix("lr-zero", record.facts), record.step_line, seconds)

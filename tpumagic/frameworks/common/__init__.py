@@ -1,0 +1,1 @@
+"""What every probe is built from. Nothing here imports a framework."""

@@ -1,0 +1,95 @@
+"""The one boundary between our code and the user's training, and the patches that cross it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MOST_NOTES = 30
+_ABSENT = object()
+
+
+class Shield:
+    """Turns a failure of ours into a note, and remembers how to undo each patch."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, str] = {}
+        self._undo: list[Callable[[], object]] = []
+
+    def note(self, text: str, topic: str | None = None) -> None:
+        if len(self.notes) < MOST_NOTES:
+            self.notes.setdefault(topic or text, text)
+
+    def guard(self, task: str, function: Callable[P, R]) -> Callable[P, R | None]:
+        """`function`, returning None where it would raise. `task` completes the sentence "Could not ..."."""
+
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
+            try:
+                return function(*args, **kwargs)
+            except Exception as problem:  # noqa: BLE001 - nothing of ours may end the user's run
+                self.note(f"Could not {task}: {type(problem).__name__}: {str(problem)[:200]}", topic=task)
+                return None
+
+        return guarded
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        def own_value() -> Any:
+            return vars(owner).get(name, _ABSENT) if isinstance(owner, type) else getattr(owner, name)
+
+        own = own_value()
+        setattr(owner, name, value)
+
+        def undo() -> None:
+            if own_value() is not value:
+                return  # the cell has put its own patch on top, and that must stay
+            if own is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, own)
+
+        self.on_undo(undo)
+
+    def observe(
+        self,
+        owner: Any,
+        name: str,
+        task: str,
+        *,
+        before: Callable[..., Any] | None = None,
+        after: Callable[..., object] | None = None,
+    ) -> None:
+        """Call `before(*args)` and `after(what before returned, result, *args)` around each call of `owner.name`."""
+        self.guard(task, self._observe)(
+            owner, name, before and self.guard(task, before), after and self.guard(task, after)
+        )
+
+    def _observe(
+        self, owner: Any, name: str, before: Callable[..., Any] | None, after: Callable[..., object] | None
+    ) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            state = before(*args, **kwargs) if before else None
+            result = original(*args, **kwargs)
+            if after:
+                after(state, result, *args, **kwargs)
+            return result
+
+        def fall_silent() -> None:  # the cell may have kept a reference, as `from module import name` does
+            nonlocal before, after
+            before = after = None
+
+        vars(observed)["autograph_info__"] = None  # or TensorFlow would rewrite this function when tracing through it
+        self.on_undo(fall_silent)
+        self.replace(owner, name, observed)
+
+    def undo(self) -> None:
+        while self._undo:
+            self.guard("undo a patch", self._undo.pop())()

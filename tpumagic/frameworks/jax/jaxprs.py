@@ -1,0 +1,81 @@
+"""Questions answered by reading a jaxpr: how many steps it runs, and how much arithmetic."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_PASS_THROUGH = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "sharding_constraint", "squeeze"}
+_CALLS = {"jit", "pjit", "closed_call", "shard_map"}
+
+
+class Matmul(NamedTuple):
+    flops: float
+    runs: int | None  # in one call; None inside a loop of unknown length
+    copies: int  # in the compiled program, which is what the compiler's cost analysis counts
+    dtype: str
+    sides: tuple[int, int]
+
+
+def _open(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def _bodies(equation: Any) -> list[Any]:
+    values = [v for value in equation.params.values() for v in (value if isinstance(value, tuple) else (value,))]
+    return [_open(value) for value in values if hasattr(_open(value), "eqns")]
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in _open(jaxpr).eqns:
+        yield equation
+        for body in _bodies(equation):
+            yield from equations(body)
+
+
+def repeats(jaxpr: Any, output_index: int) -> int | None:
+    """How often an output is updated in one call: the length of the loops that carry it straight to the result."""
+    jaxpr = _open(jaxpr)
+    makers = {id(v): (equation, i) for equation in jaxpr.eqns for i, v in enumerate(equation.outvars)}
+    variable = jaxpr.outvars[output_index]
+    while id(variable) in makers:
+        equation, index = makers[id(variable)]
+        name = equation.primitive.name
+        if name in _CALLS:
+            return repeats(_bodies(equation)[0], index)
+        if name == "scan":
+            inner = repeats(equation.params["jaxpr"], index)
+            return inner and inner * int(equation.params["length"])
+        if name == "while":
+            return None
+        if name not in _PASS_THROUGH:
+            break
+        variable = equation.invars[0]
+    return 1
+
+
+def matmuls(jaxpr: Any, runs: int | None = 1, copies: int = 1) -> Iterator[Matmul]:
+    for equation in _open(jaxpr).eqns:
+        name, params = equation.primitive.name, equation.params
+        if name in ("dot_general", "conv_general_dilated"):
+            weights, result = equation.invars[1].aval, equation.outvars[0].aval
+            if name == "dot_general":
+                contracted = math.prod(weights.shape[axis] for axis in params["dimension_numbers"][0][1])
+                width = result.shape[-1] if result.shape else 1
+            else:
+                width = weights.shape[params["dimension_numbers"].rhs_spec[0]]
+                contracted = math.prod(weights.shape) // max(width, 1)
+            yield Matmul(
+                2.0 * math.prod(result.shape) * contracted, runs, copies, str(weights.dtype), (contracted, width)
+            )
+        for body in _bodies(equation):
+            if name == "scan":
+                length = params["length"]
+                unrolled = min(int(params["unroll"]) or length, length) or 1
+                yield from matmuls(body, runs and runs * length, copies * (unrolled + length % unrolled))
+            else:
+                yield from matmuls(body, None if name == "while" else runs, copies)
+
+
+def constants(jaxpr: Any) -> dict[str, float]:
+    found = (v.val for equation in equations(jaxpr) for v in equation.invars if hasattr(v, "val"))
+    return {str(i): float(value) for i, value in enumerate(found) if getattr(value, "shape", ()) == ()}

@@ -1,0 +1,287 @@
+"""Measures JAX. Every call is seen as it is submitted, and a watcher thread sees it finish."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpumagic.events import Busy, Memory, Pause, Points
+from tpumagic.frameworks.common.probe import Lane, Probe, Sink
+from tpumagic.frameworks.common.stacks import Landmark
+from tpumagic.frameworks.jax import hooks
+from tpumagic.frameworks.jax.compiles import Compiles
+from tpumagic.frameworks.jax.eager_optax import is_traced, optimizer_in_scope
+from tpumagic.frameworks.jax.programs import Program, is_single_op, place, read, read_mean
+from tpumagic.frameworks.jax.rates import StepRate
+from tpumagic.frameworks.jax.steps import CALLS_TO_DECIDE, Family, StepCounter
+
+MOST_PROGRAMS = 64
+INLINE_CALL_SECONDS = 0.001
+_READS = ("_value", "__array__", "item", "_item", "block_until_ready", "device_get")
+LANDMARKS = (
+    Landmark("sync", "/jax/_src/array.py", _READS),
+    Landmark("sync", "/jax/_src/numpy/array_methods.py", _READS),
+    Landmark("sync", "/jax/_src/api.py", _READS),
+    Landmark("host", "/orbax/"),
+    Landmark("host", "/flax/serialization.py"),
+    Landmark("compute", "/jax/_src/api.py", ("value_and_grad_f", "grad_f")),
+    *(Landmark("framework", f"/{package}/") for package in ("jax", "flax", "optax", "equinox")),
+)
+
+
+class JaxProbe(Probe):
+    def __init__(self, sink: Sink) -> None:
+        super().__init__(sink)
+        shield = sink.shield
+        self._compiles = Compiles(sink)
+        self._counter = StepCounter()
+        self._programs: dict[object, Program] = {}
+        self._rates: dict[Program, StepRate | None] = {}
+        self._step_program: Program | None = None  # the one that the report describes
+        self._launched: float | None = None  # when the call now going through Python reached the device
+        self._unwatched_since: float | None = None
+        self._eager_rate: StepRate | None = None
+        self._watching_optax = self._on_cpu = self._placed = False
+        self._describe = shield.guard("tell steps and loss from JAX calls", self._describe_call)
+        self._new_rate = shield.guard("find the learning rate", StepRate)
+        self._record_rate = shield.guard("follow the learning rate", StepRate.record)
+
+        sink.stacks.add_landmarks(LANDMARKS)
+        task = "see JAX's calls"
+        shield.guard(task, hooks.after_cached_calls)(shield, shield.guard(task, self._after_cached_call))
+        hooks.around_python_calls(
+            shield, "see the first call of a JAX function", self._enter_python, self._leave_python
+        )
+        hooks.around_executions(shield, "time JAX's first calls", lambda *_: perf_counter(), self._after_execution)
+        task = "time JAX's compiles"
+        shield.guard(task, hooks.listen_to_compiles)(shield, shield.guard(task, self._compiles.on_span))
+        self._watch_optax()
+
+    def _after_cached_call(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
+        submitted, lane, caller = perf_counter(), self.sink.lane(), sys._getframe(2)
+        self.sink.stacks.mark_call(caller)
+        # The CPU client may run a program inside the call, which the hook follows. Only the sampler saw it begin.
+        if (stuck := lane.stuck_at) and stuck[0] == (id(caller.f_code), caller.f_lasti):
+            lane.stuck_at = None
+            if self._on_cpu and submitted - stuck[1] > INLINE_CALL_SECONDS:
+                submitted = stuck[2]
+        call = hooks.Call(hooks.python_function(jitted), args, kwargs, jitted)
+        self._on_call(lane, submitted, call, result, None, caller)
+
+    def _enter_python(self, call: hooks.Call) -> None:
+        self._compiles.call, self._launched = call, None
+        self._watch_optax()
+
+    def _after_execution(self, submitted: float, outputs: Any, executable: Any, *args: Any) -> None:
+        if self._compiles.call:
+            self._launched = submitted
+        else:  # pmap or a compiled-ahead program, for which JAX passes nothing but flat arrays
+            call = hooks.Call(executable, args, {})
+            self._on_call(self.sink.lane(), submitted, call, outputs, hooks.Compiled(), sys._getframe())
+
+    def _leave_python(self, call: hooks.Call, result: Any, compiled: hooks.Compiled) -> None:
+        submitted, self._compiles.call, self._launched = self._launched, None, None
+        if submitted and compiled.executable:  # otherwise it was only traced
+            self._on_call(self.sink.lane(), submitted, call, result, compiled, sys._getframe())
+
+    def _on_call(
+        self, lane: Lane, submitted: float, call: hooks.Call, result: Any, compiled: Any, caller: FrameType
+    ) -> None:
+        outputs = jax.tree_util.tree_leaves(result)
+        if not outputs:
+            return
+        if not self._placed:
+            self._placed, self._on_cpu = True, next(iter(outputs[0].devices())).platform == "cpu"
+            lane.facts.framework = lane.facts.framework or "jax"
+        if is_single_op(call.function):
+            if lane.facts.device_kind is None:
+                place(lane.facts, list(outputs[0].devices()), True)
+        elif self._describe(lane, submitted, call, result, outputs, compiled, caller):
+            return
+        self._watch(lane, submitted, outputs[-1])
+
+    def _describe_call(
+        self,
+        lane: Lane,
+        submitted: float,
+        call: hooks.Call,
+        result: Any,
+        outputs: list[Any],
+        compiled: hooks.Compiled | None,
+        caller: FrameType,
+    ) -> bool:
+        program = self._program(lane, call, result, len(outputs), compiled, caller)
+        facts, steps_before, leads = lane.facts, lane.facts.steps or 0, False
+        facts.calls += 1
+        if lane.trainer:
+            lane.trainer(program, call.args, program.steps or 1)
+        elif program.weights_index is not None:
+            family = self._counter.family(program.family, program.counter_index is not None)
+            leads = self._count(lane, family, program, call, outputs, caller)
+        program.calls += 1
+        if program is not self._step_program and (leads or (program.calls == 1 and not facts.steps)):
+            self._adopt(lane, program)
+        # A function that only makes gradients runs before the update that its loss belongs to.
+        plots = program.loss and program.weights_index is not None and not (lane.trainer or self.sink.loss_is_given)
+        first = steps_before + 1
+        last = max(facts.steps or facts.calls, first) if leads else first
+        loss = partial(_plot_loss, lane, program, min(first, last), last) if plots else None
+        self._watch(lane, submitted, outputs[program.watched_index], loss)
+        if leads:
+            self.sink.stepped(lane, caller, has_loss=self._has_loss())
+        elif facts.calls <= CALLS_TO_DECIDE and not lane.trainer:
+            self.sink.stacks.mark_step(caller)
+        return True
+
+    def _program(
+        self,
+        lane: Lane,
+        call: hooks.Call,
+        result: Any,
+        outputs: int,
+        compiled: hooks.Compiled | None,
+        caller: FrameType,
+    ) -> Program:
+        key: object = id(call.function), outputs
+        known = self._programs.get(key)
+        if known and not known.has_loop and (compiled is None or compiled.jaxpr is known.compiled.jaxpr):
+            return known
+        started = perf_counter()
+        compiled = compiled or hooks.already_compiled(call)
+        if known and known.has_loop:  # the loop's length goes with the shapes
+            key = id(call.function), outputs, id(compiled.jaxpr)
+            if variant := known if compiled.jaxpr is known.compiled.jaxpr else self._programs.get(key):
+                return variant
+        if len(self._programs) >= MOST_PROGRAMS:
+            self._programs.clear()
+            self._rates.clear()
+        self._compiles.ran(call)
+        self._programs[key] = program = Program(call, result, compiled, caller)
+        if program.weights_index is not None and not lane.trainer:
+            self._rates[program] = self._new_rate(self.sink, call, program.paths, caller)
+        lane.emit(Pause(started, perf_counter(), "startup"))
+        return program
+
+    def _count(
+        self, lane: Lane, family: Family, program: Program, call: hooks.Call, outputs: list[Any], caller: FrameType
+    ) -> bool:
+        if family.calls < CALLS_TO_DECIDE:
+            family.check_feedback((call.args, call.kwargs), outputs[program.weights_index or 0])
+            self.sink.stacks.mark_step(caller)
+        rate, before = self._rates.get(program), lane.facts.steps or 0
+        family.runs_per_update = rate.runs_per_update if rate else 1
+        steps, leads = self._counter.count(family, program.steps)
+        lane.facts.steps = steps
+        if steps is None:
+            self.sink.shield.note("Steps are unknown: the loop inside the compiled step has no fixed length.")
+        elif leads and rate and steps > before:
+            counter = None if program.counter_index is None else outputs[program.counter_index]
+            self._record_rate(rate, lane, before + 1, steps, call, outputs, counter)
+        return leads
+
+    def _adopt(self, lane: Lane, program: Program) -> None:
+        """Let the report describe `program`, unless it is a smaller twin for the data's last few rows."""
+        current = self._step_program
+        if not (current and current.family == program.family and _work(current) >= _work(program)):
+            self._step_program = program
+            program.describe_placement(lane.facts)
+
+    def _has_loss(self) -> bool:
+        return any(program.loss for program in self._rates)
+
+    def _watch_optax(self) -> None:
+        if not self._watching_optax and hasattr(sys.modules.get("optax"), "apply_updates"):
+            self._watching_optax = True
+            self.sink.shield.observe(sys.modules["optax"], "apply_updates", "count optax updates", after=self._updated)
+
+    def _updated(self, _: None, params: Any, *__: Any, **___: Any) -> None:
+        if is_traced(params):
+            return
+        lane, caller = self.sink.lane(), sys._getframe()
+        family = self._counter.family("eager", has_counter=True)
+        family.feeds_back, counter = True, None
+        if not family.calls:
+            call, counter = optimizer_in_scope(caller)
+            self._eager_rate = self._new_rate(self.sink, call, [], caller)
+        lane.facts.steps = steps = self._counter.count(family, 1)[0]
+        if self._eager_rate and steps:
+            self._record_rate(self._eager_rate, lane, steps, steps, hooks.Call(None, (), {}), [], counter)
+        self.sink.stepped(lane, caller, assigned=True, has_loss=self._has_loss())
+
+    def _watch(self, lane: Lane, submitted: float, array: Any, then: Callable[[Any], None] | None = None) -> None:
+        if then is None and _is_ready(array):
+            lane.emit(Busy(submitted, perf_counter()))
+        else:
+            self.sink.watcher.put(
+                submitted, self._wait, lane, submitted, array, then, _is_ready(array) and perf_counter()
+            )
+
+    def _wait(
+        self, lane: Lane, submitted: float, array: Any, then: Callable[[Any], None] | None, finished: float
+    ) -> None:
+        start = self._unwatched_since or submitted
+        try:
+            array.block_until_ready()
+        except RuntimeError:
+            # Donated to a later step, whose end will stand for both. A failed step is the user's to see.
+            self._unwatched_since = start if array.is_deleted() else None
+            return
+        self._unwatched_since = None
+        lane.emit(Busy(start, finished or perf_counter()))
+        if then:
+            then(array)
+
+    def plot(self, lane: Lane, value: Any, point: Callable[[float], None]) -> bool:
+        if not isinstance(value, jax.Array):
+            return False
+        if not isinstance(value, jax.core.Tracer):
+            self.sink.watcher.put(perf_counter(), read_mean, value, point)
+        return True
+
+    def measure_memory(self, lane: Lane) -> bool:
+        if self._step_program:
+            _measure_memory(lane, self._step_program)
+        return self._step_program is not None
+
+    def poll(self, final: bool) -> None:
+        program, lane = self._step_program, self.sink.lanes()[0]
+        if program is None:
+            return
+        if not self._on_cpu:  # on a CPU device a callback leaves nothing
+            lane.facts.host_ops |= dict.fromkeys(program.host_ops(), lane.facts.calls)
+        if final:
+            lane.facts.arithmetic = program.arithmetic()
+
+
+def _work(program: Program) -> int:
+    return (program.batch or 1) * (program.steps or 1)
+
+
+def _is_ready(array: Any) -> bool:
+    return not array.is_deleted() and bool(array.is_ready())
+
+
+def _plot_loss(lane: Lane, program: Program, first: int, last: int, array: Any) -> None:
+    if (values := read(array)) is None or program.loss is None:
+        return
+    values = values.astype(float)
+    values = np.ravel(values.mean(axis=0) if program.replica_axes else values).tolist()
+    count = last - first + 1
+    values = values[len(values) // count - 1 :: len(values) // count][:count] if len(values) >= count else values[-1:]
+    lane.emit(Points("loss", list(range(last - len(values) + 1, last + 1)), values, program.loss.source))
+
+
+def _measure_memory(lane: Lane, program: Program) -> None:
+    local = [device for device in program.devices if device.process_index == jax.process_index()]
+    stats = {f"{lane.facts.device_kind}:{device.id}": found for device in local if (found := device.memory_stats())}
+    lane.facts.device_memory = {name: (s["bytes_in_use"], s.get("bytes_limit")) for name, s in stats.items()}
+    step = lane.facts.steps or lane.facts.calls
+    if stats:
+        lane.emit(Memory(step, max(s["bytes_in_use"] for s in stats.values()), "device memory"))
+    else:
+        lane.emit(Memory(step, sum(array.nbytes for array in jax.live_arrays()), "memory in live JAX arrays"))

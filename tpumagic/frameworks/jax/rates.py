@@ -1,0 +1,137 @@
+"""The learning rate of a JAX step: from its optax optimizer, an argument, or a Python number that it captured."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+from tpumagic.frameworks.common.captures import RATE_NAME, Capture, captures, closure, member, numbers
+from tpumagic.frameworks.common.probe import Lane, Sink
+from tpumagic.frameworks.common.rates import Constant, Reading, Rule
+from tpumagic.frameworks.common.source import statement_values, user_frames
+from tpumagic.frameworks.jax import hooks
+from tpumagic.frameworks.jax.programs import named_arguments, read
+from tpumagic.frameworks.jax.schedules import TracedSchedule
+
+
+def is_optimizer(value: Any) -> bool:
+    return type(value).__module__.startswith("optax.") and hasattr(value, "update") and hasattr(value, "init")
+
+
+def _inner_optimizers(optimizer: Any) -> Iterator[Any]:
+    wrapper = getattr(optimizer.update, "__self__", None)
+    for value in (vars(wrapper) if wrapper else closure(optimizer.update)).values():
+        yield from filter(is_optimizer, value.values() if isinstance(value, dict) else (value,))
+
+
+def _factors(update: Any) -> list[Any]:
+    """The numbers and schedules that scale an update. optax keeps them only in closures (checked with 0.2.9)."""
+    wrapper = getattr(update, "__self__", None)
+    found = vars(wrapper) if wrapper else closure(update)
+    if "update_fns" in found:
+        return [factor for link in found["update_fns"] for factor in _factors(link)]
+    if schedule := found.get("sched_hps", {}).get("learning_rate"):
+        return [getattr(schedule, "schedule_fn", schedule)]
+    if own := [found[name] for name in ("step_size", "step_size_fn") if name in found]:
+        return own
+    inner = (v for value in found.values() for v in (value.values() if isinstance(value, dict) else (value,)))
+    return next(filter(None, (_factors(value.update) for value in inner if is_optimizer(value))), [])
+
+
+def runs_per_update(optimizer: Any) -> int:
+    """More than one under `optax.MultiSteps`."""
+    if every := member(getattr(optimizer.update, "__self__", None), "_every_k_schedule"):
+        return int(TracedSchedule(every)([0])[0])
+    return max(map(runs_per_update, _inner_optimizers(optimizer)), default=1)
+
+
+class Offset:
+    """The optimizer's own count minus the run's steps. With donated state, it is known once the queue drains."""
+
+    value: int | None = None
+
+    def learn(self, counter: Any, step: int) -> None:
+        if self.value is None and (count := read(counter)) is not None:
+            self.value = int(count.flat[0]) - step
+
+
+@dataclass(eq=False)
+class Scheduled:
+    schedule: Callable[[list[int]], list[float]]
+    offset: Offset
+
+    def __call__(self, steps: list[int]) -> list[float] | None:
+        return None if self.offset.value is None else self.schedule([s + self.offset.value - 1 for s in steps])
+
+
+class StepRate:
+    """Made when a step function is first seen, and again when it is traced again."""
+
+    def __init__(self, sink: Sink, call: hooks.Call, paths: list[tuple[object, ...]], caller: FrameType) -> None:
+        self._sink = sink
+        self._offset = Offset()
+        frame = next(user_frames(caller), None)
+        values = [call.function, *(statement_values(frame) if frame else ())]
+        found = captures(*values)
+        self._found = found + [_held(member(value, "tx")) for value in values] + [_held(value) for value in values]
+        self._optimizer = next((c for c in self._found if is_optimizer(c.read())), None)
+        self.runs_per_update = runs_per_update(self._optimizer.read()) if self._optimizer else 1
+        self._injected = next((i for i, p in enumerate(paths) if p[-2:] == ("hyperparams", "learning_rate")), None)
+        self._argument = next(filter(RATE_NAME.search, named_arguments(call)), None)
+        self._position = list(named_arguments(call)).index(self._argument) if self._argument else 0
+        self._number = next((c for c in numbers(found) if RATE_NAME.search(c.label)), None)
+        self._rule, self._source = self._meant_rule()
+        self._inputs = numbers(captures(*_factors(self._optimizer.read().update))) if self._optimizer else []
+        self._state = self._python_state()
+
+    def _meant_rule(self) -> tuple[Rule | None, str]:
+        if self._optimizer and (factors := _factors(self._optimizer.read().update)):
+            schedule = TracedSchedule(lambda count: abs(math.prod(f(count) if callable(f) else f for f in factors)))
+            if any(map(callable, factors)):
+                return Scheduled(schedule, self._offset), "the optax schedule, at the optimizer's own count"
+            return Constant(schedule([0])[0]), "the optax optimizer"
+        if self._number and self._injected is None and not self._argument:
+            return Constant(float(self._number.read())), f"`{self._number.label}`, as it was when the step was traced"
+        return None, ""
+
+    def _python_state(self) -> list[Any]:
+        inputs = [*self._inputs, self._number] if self._number and not self._optimizer else self._inputs
+        return [id(self._optimizer and self._optimizer.read()), *(capture.read() for capture in inputs)]
+
+    def record(self, lane: Lane, first: int, last: int, call: hooks.Call, outputs: list[Any], counter: Any) -> None:
+        if self._rule:
+            if counter is not None and self._offset.value is None:
+                self._sink.watcher.put(perf_counter(), self._offset.learn, counter, last)
+            lane.rates.applied.extend(first, last, self._rule, self._source)
+            lane.rates.compare(first, last, self._meant)
+        elif self._injected is not None:
+            self._record_value(lane, first, last, outputs[self._injected], "the optimizer state's hyperparams")
+        elif self._argument:
+            given = call.args[self._position] if self._position < len(call.args) else call.kwargs.get(self._argument)
+            self._record_value(lane, first, last, given, f"the step's argument `{self._argument}`")
+
+    def _record_value(self, lane: Lane, first: int, last: int, value: Any, source: str) -> None:
+        if hasattr(value, "is_deleted"):
+            lane.rates.applied.extend(first, last, reading := Reading(), source)
+            self._sink.watcher.put(perf_counter(), _arrive, reading, value)
+        elif value is not None and not getattr(value, "ndim", 0):
+            lane.rates.applied.extend(first, last, Constant(float(value)), source)
+
+    def _meant(self) -> tuple[Rule, bool] | None:
+        if self._rule is None or (state := self._python_state()) == self._state:
+            return None
+        self._state = state
+        rule = self._meant_rule()[0]
+        return (rule, True) if rule else None
+
+
+def _held(value: Any) -> Capture:
+    optimizer = value if is_optimizer(value) else None
+    return Capture("the optimizer", lambda: optimizer)
+
+
+def _arrive(reading: Reading, array: Any) -> None:
+    value = read(array)
+    reading.arrive(None if value is None else float(value.flat[0]))

@@ -1,0 +1,129 @@
+"""The rate that a Keras optimizer applies, in `fit` and in custom loops."""
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import keras
+
+from tpumagic.frameworks.common.captures import captures, is_safe_to_call, numbers
+from tpumagic.frameworks.common.probe import Lane, Program, Sink
+from tpumagic.frameworks.common.rates import Constant, Rule
+from tpumagic.frameworks.keras import hooks
+
+FLOAT32_TOLERANCE = 1e-6
+
+# What each optimizer's callable returned when it was last traced; None where that was a live tensor.
+just_traced: weakref.WeakKeyDictionary[Any, float | None] = weakref.WeakKeyDictionary()
+
+
+def frozen_value(rate: Any) -> float | None:
+    if isinstance(rate, Real) or type(rate).__module__ == "numpy":
+        return float(rate)
+    if keras.backend.backend() == "tensorflow":
+        from tpumagic.frameworks.tensorflow.graphs import static_value
+
+        return static_value(rate)
+    return None
+
+
+def _trace(schedule: Any) -> Callable[[list[int]], list[float]]:
+    if keras.backend.backend() == "jax":
+        from tpumagic.frameworks.jax.schedules import TracedSchedule
+
+        return TracedSchedule(schedule)
+    if keras.backend.backend() == "tensorflow":
+        from tpumagic.frameworks.tensorflow.graphs import trace_schedule
+
+        return trace_schedule(schedule)
+    return lambda counts: [float(schedule(count)) for count in counts]
+
+
+@dataclass(eq=False)
+class _Scheduled:
+    schedule: Callable[[list[int]], list[float]]
+    batches_at_step_zero: int
+    batches_per_step: int
+
+    def __call__(self, steps: list[int]) -> list[float]:
+        return self.schedule([self.batches_at_step_zero + step * self.batches_per_step - 1 for step in steps])
+
+
+class OptimizerRate:
+    """`batches` is the optimizer's own count when the run's count is `step`."""
+
+    def __init__(self, sink: Sink, optimizer: Any, batches: int, step: int) -> None:
+        self._sink, self._optimizer = sink, optimizer
+        self.batches_per_step: int = optimizer.gradient_accumulation_steps or 1
+        self._batches_at_step_zero = batches - batches % self.batches_per_step - step * self.batches_per_step
+        self._source: Any = None
+        self._frozen: dict[int, float | None] = {}
+
+    def variable(self) -> Any:
+        """The variable that holds the rate, unless a schedule or a callable gives it."""
+        source = hooks.rate_source(self._optimizer)
+        return None if callable(source) else source
+
+    def record(self, lane: Lane, first: int, last: int, program: Program | None, from_variable: Rule | None) -> None:
+        if from_variable:
+            lane.rates.applied.extend(first, last, from_variable, "the optimizer's learning_rate variable")
+            return
+        if self._source is None:  # a source set later changes nothing in a compiled step, so the first one stands
+            self._source = hooks.rate_source(self._optimizer)
+            self._is_schedule = isinstance(self._source, keras.optimizers.schedules.LearningRateSchedule)
+            self._can_ask = is_safe_to_call(self._source)
+            self._inputs = numbers(captures(self._source))
+            self._input_values = [capture.read() for capture in self._inputs]
+            self._schedule = self._scheduled() if self._is_schedule else None
+        if self._schedule:
+            lane.rates.applied.extend(first, last, self._schedule, "the schedule, at the optimizer's own count")
+            if program and self._inputs and self._can_ask:
+                lane.rates.compare(first, last, self._meant_schedule)
+        elif not self._is_schedule:
+            self._record_callable(lane, first, last, program)
+
+    def _scheduled(self) -> Rule:
+        return _Scheduled(_trace(self._source), self._batches_at_step_zero, self.batches_per_step)
+
+    def _meant_schedule(self) -> tuple[Rule, bool] | None:
+        if (values := [capture.read() for capture in self._inputs]) == self._input_values:
+            return None
+        self._input_values = values
+        return self._scheduled(), True
+
+    def _record_callable(self, lane: Lane, first: int, last: int, program: Program | None) -> None:
+        if self._optimizer in just_traced:
+            self._frozen[id(program)] = just_traced.pop(self._optimizer)
+        elif id(program) not in self._frozen:
+            self._frozen[id(program)] = self._traced_earlier(lane, program)
+        if (applied := self._frozen[id(program)]) is None:
+            self._sink.shield.note("The applied learning rate is unknown: it is a callable whose value was not seen.")
+            return
+        lane.rates.applied.extend(first, last, Constant(applied), "what the callable gave when the step was traced")
+        if program and self._can_ask:
+            lane.rates.compare(first, last, lambda: self._meant_callable(applied))
+        elif program and self._inputs:
+            lane.facts.frozen_rate = (
+                "The rate is a Python function that counts its own calls, and it is called only once"
+            )
+
+    def _meant_callable(self, applied: float) -> tuple[Rule, bool]:
+        meant = float(self._source())
+        return Constant(meant), not math.isclose(meant, applied, rel_tol=FLOAT32_TOLERANCE)
+
+    def _traced_earlier(self, lane: Lane, program: Program | None) -> float | None:
+        """The step was compiled before this run, so the rate is one of its constants."""
+        if not (program and self._can_ask) or (meant := frozen_value(self._source())) is None:
+            return None
+        constants = program.constants()
+        own = [v for name, v in constants.items() if f"{self._optimizer.name}/" in name and name.endswith("/Cast/x")]
+        if own and not (self._optimizer.clipnorm or self._optimizer.global_clipnorm or self._optimizer.clipvalue):
+            return own[0]
+        if any(math.isclose(value, meant, rel_tol=FLOAT32_TOLERANCE) for value in constants.values()):
+            return meant
+        if constants:
+            lane.facts.frozen_rate = f"The rate's function now gives {meant:.3g}, but the compiled step holds another"
+        return None

@@ -1,0 +1,39 @@
+"""Small readings of TensorFlow values that the Keras and TensorFlow probes share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+def components(value: Any) -> tuple[Any, ...]:
+    """A distributed variable's or result's part on each replica."""
+    return tuple(value.values) if isinstance(value, tf.distribute.DistributedValues) else (value,)
+
+
+def snapshot(variable: Any) -> Any:
+    """The first replica's value at this point in the queue. It costs a third of `read_value`, and does not wait."""
+    first = components(variable)[0]
+    return tf.raw_ops.ReadVariableOp(resource=first.handle, dtype=first.dtype)
+
+
+def static_value(tensor: Any) -> float | None:
+    value = None if isinstance(tensor, tf.Variable) or not tf.is_tensor(tensor) else tf.get_static_value(tensor)
+    return None if value is None else float(value)
+
+
+def trace_schedule(schedule: Any) -> Callable[[list[int]], list[float]]:
+    """The schedule as it reads now, for many counts at once, on the host."""
+    rate = tf.function(schedule.__call__)
+
+    def rates(counts: Any) -> Any:
+        return tf.map_fn(lambda count: tf.cast(rate(count), tf.float32), counts, fn_output_signature=tf.float32)
+
+    with tf.device("CPU:0"):
+        traced = tf.function(rates, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.int64))
+
+    def evaluate(counts: list[int]) -> list[float]:
+        with tf.device("CPU:0"):
+            return list(traced(tf.constant(counts, tf.int64)).numpy().tolist())
+
+    return evaluate

@@ -1,0 +1,241 @@
+"""Measures TensorFlow. Each run of a traced graph is device work; all else is the host's."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tpumagic.events import Busy, Compile, Memory, Pause
+from tpumagic.frameworks.common.captures import identity
+from tpumagic.frameworks.common.probe import Lane, Probe, Sink
+from tpumagic.frameworks.common.signatures import Signature, describe, difference
+from tpumagic.frameworks.common.stacks import Landmark
+from tpumagic.frameworks.tensorflow import hooks
+from tpumagic.frameworks.tensorflow.graphs import components
+from tpumagic.frameworks.tensorflow.input_waits import InputWaits, iterator_among
+from tpumagic.frameworks.tensorflow.programs import Program, known_optimizers, place
+from tpumagic.frameworks.tensorflow.training import Readings, Training
+
+MOST_PROGRAMS = 64
+MOST_SHAPES = 2000
+# XLA compiles for a new shape without any sign but the time that the call takes.
+COMPILE_SLOWDOWN, COMPILE_SECONDS = 3, 0.015
+LANDMARKS = (
+    Landmark("dispatch", "/tensorflow/python/data/ops/optional_ops.py"),  # unwrapping a batch that has arrived
+    Landmark("dispatch", "/tensorflow/python/data/util/"),
+    Landmark("input", "/tensorflow/python/data/"),
+    Landmark("input", "/tensorflow/python/distribute/input_lib.py"),
+    Landmark("host", "/tensorflow/python/checkpoint/"),
+    Landmark("compute", "/tensorflow/python/eager/backprop.py"),
+    Landmark("sync", "/tensorflow/python/framework/ops.py", ("_numpy",)),
+    Landmark("framework", "/tensorflow/"),
+)
+
+
+class _Call(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    start: float
+    traces: int
+
+
+class _Run(NamedTuple):
+    lane: Lane
+    program: Program
+    call: _Call | None
+    start: float
+
+
+class TensorFlowProbe(Probe):
+    def __init__(self, sink: Sink) -> None:
+        super().__init__(sink)
+        self._calls: dict[int, _Call] = {}  # by thread
+        self._programs: dict[int, Program] = {}
+        self._signatures: dict[object, Signature] = {}
+        self._training = Training(sink)
+        self._input_waits = InputWaits()
+        self._input_wait = sink.shield.guard("time the wait for batches inside the graph", self._input_waits.seconds)
+        self._previous_end = 0.0
+        self._watching_keras = False
+
+        sink.stacks.add_landmarks(LANDMARKS)
+        hooks.around_function_calls(sink.shield, self._enter_function, self._leave_function)
+        hooks.around_executions(sink.shield, self._before_run, self._after_run)
+        self._watch_keras()
+
+    def _enter_function(self, function: Any, /, *args: Any, **kwargs: Any) -> bool:
+        if not tf.executing_eagerly():
+            return False
+        self._watch_keras()
+        call = _Call(function, args, kwargs, perf_counter(), function.experimental_get_tracing_count())
+        self._calls[threading.get_ident()] = call
+        return True
+
+    def _leave_function(self, entered: bool, /, *_: Any, **__: Any) -> None:
+        if entered:
+            self._calls.pop(threading.get_ident(), None)
+
+    def _before_run(self, concrete: Any, *_: Any, **__: Any) -> _Run | None:
+        call = self._calls.get(threading.get_ident())
+        # Graphs with neither a caller nor variables are our own, or tf.data's.
+        if not tf.executing_eagerly() or (call is None and not concrete.variables):
+            return None
+        lane = self.sink.lane()
+        program = self._programs.get(id(concrete)) or self._describe(lane, concrete, call)
+        if program.trains:
+            self.sink.stop_if_overdue()
+        return _Run(lane, program, call, perf_counter())
+
+    def _describe(self, lane: Lane, concrete: Any, call: _Call | None) -> Program:
+        started, facts = perf_counter(), lane.facts
+        if len(self._programs) >= MOST_PROGRAMS:
+            self._programs.clear()
+        self._programs[id(concrete)] = program = Program(concrete, call and call.function, sys._getframe())
+        self._training.prepare(lane, program.optimizer, program.counter)
+        facts.framework = facts.framework or "tensorflow"
+        if program.trains or facts.device_kind is None:
+            place(facts, program.devices)
+        lane.emit(Pause(started, perf_counter(), "startup"))
+        return program
+
+    def _after_run(self, run: _Run | None, result: Any, concrete: Any, *inputs: Any, **named: Any) -> None:
+        returned = perf_counter()
+        if run is None:
+            return
+        lane, program, call, start = run
+        lane.facts.calls += 1
+        compiled = self._note_compile(run, inputs[0] if inputs else named["tensor_inputs"], returned)
+        readings = self._training.take(None if lane.trainer else program, program.counter, result)
+        iterator = iterator_among((*call.args, *call.kwargs.values())) if call and program.fetches_batches else None
+        run = run._replace(call=None)
+        if lane.facts.device_kind == "CPU" and not hooks.is_async():
+            self._finish(run, compiled, returned, readings, iterator, lane.trainer)
+        elif lane.trainer:  # Keras is about to wait for the results anyway
+            self._wait(run, compiled, result, readings, iterator, lane.trainer)
+        else:
+            self.sink.watcher.put(start, self._wait, run, compiled, result, readings, iterator, None)
+        if program.trains and not lane.trainer:
+            self.sink.stepped(
+                lane, sys._getframe(), has_loss=any(p.loss or p.loss_metric for p in self._programs.values())
+            )
+        elif lane.facts.calls <= 3:
+            self.sink.stacks.mark_step(sys._getframe())
+
+    def _wait(self, run: _Run, compiled: bool, result: Any, readings: Readings, *rest: Any) -> None:
+        tensors = [part for value in (readings.counter, *tf.nest.flatten(result)) for part in components(value)]
+        readable = [t for t in tensors if isinstance(t, tf.Tensor) and t.dtype not in (tf.variant, tf.resource)]
+        if readable:
+            readable[0].numpy()
+        self._finish(run, compiled, perf_counter(), readings, *rest)
+
+    def _finish(self, run: _Run, compiled: bool, end: float, readings: Readings, iterator: Any, trainer: Any) -> None:
+        lane, program = run.lane, run.program
+        batches = self._training.batches(program, program.counter, readings)
+        start, self._previous_end = max(run.start, self._previous_end), end
+        if not compiled:
+            if iterator is not None and (wait := self._input_wait(iterator, start, end, batches or 1)):
+                lane.emit(Pause(start, start := start + wait, "input", lane.facts.step_site))
+                if trainer and wait > (end - start) / 10:  # Keras fetches the next batch while the device computes
+                    lane.facts.idle_bound = "upper"
+            lane.emit(Busy(start, end))
+        if trainer:
+            trainer(program, None, batches or 0)
+        else:
+            self._training.record(lane, program, program.counter, readings, batches)
+        if lane.facts.device_kind != "CPU":
+            lane.facts.host_ops |= dict.fromkeys(program.host_ops, lane.facts.calls)
+
+    def _note_compile(self, run: _Run, inputs: list[Any], end: float) -> bool:
+        """A graph's first run, and under XLA its first run for each shape, is mostly compiling."""
+        _, program, call, start = run
+        if call is None:
+            return False
+        is_new = program.quickest_seconds is None
+        compiled = is_new and call.function.experimental_get_tracing_count() != call.traces
+        if is_new or hooks.compiles_with_xla(call.function):
+            shapes = tuple(tuple(tensor.shape) for tensor in inputs)
+            if shapes not in program.shapes_run and len(program.shapes_run) < MOST_SHAPES:
+                program.shapes_run.add(shapes)
+                usual = program.quickest_seconds
+                compiled = compiled or (usual is not None and end - start > COMPILE_SLOWDOWN * usual + COMPILE_SECONDS)
+                self._on_new_signature(run, call, end, compiled)
+        usual = 0.0 if compiled else end - start
+        program.quickest_seconds = min(program.quickest_seconds or usual, usual or program.quickest_seconds or 0.0)
+        return compiled
+
+    def _on_new_signature(self, run: _Run, call: _Call, end: float, compiled: bool) -> None:
+        lane, facts, key = run.lane, run.lane.facts, identity(call.function.python_function)
+        before, self._signatures[key] = self._signatures.get(key), _signature(call)
+        if run.program.trains and not lane.trainer and facts.global_batch is None:
+            batch = next((parts for v in tf.nest.flatten(call.args) if _is_batch(parts := components(v))), ())
+            facts.global_batch = sum(part.shape[0] for part in batch) or None
+        if compiled:
+            change = None if before is None else difference(before, self._signatures[key])
+            site = self.sink.stacks.site(sys._getframe())
+            lane.emit(Compile(call.start, end, f"{run.program.name}()", before is None, facts.calls, site, change))
+            if before is not None:
+                lane.emit(Busy(end, end))
+
+    def _watch_keras(self) -> None:
+        if not self._watching_keras and hasattr(sys.modules.get("keras"), "Optimizer"):
+            self._watching_keras = True
+            keras = sys.modules["keras"]
+            if keras.backend.backend() == "tensorflow":
+                task = "count the updates of an eager loop"
+                self.sink.shield.observe(keras.Optimizer, "apply", task, before=self._before_apply, after=self._applied)
+
+    def _before_apply(self, optimizer: Any, *_: Any, **__: Any) -> Any:
+        from tpumagic.frameworks.keras.hooks import batch_counter
+
+        known_optimizers.add(optimizer)
+        lane = self.sink.lane()
+        if not tf.executing_eagerly() or lane.trainer:
+            return None
+        self._training.prepare(lane, optimizer, counter := batch_counter(optimizer).value)
+        return counter
+
+    def _applied(self, counter: Any, *_: Any, **__: Any) -> None:
+        if counter is None:
+            return
+        lane = self.sink.lane()
+        if lane.facts.device_kind is None:
+            lane.facts.framework, lane.facts.runs_on_host = "tensorflow", True
+            place(lane.facts, [part.device for part in components(counter)])
+        readings = self._training.take(None, counter, None)
+        self._training.record(lane, None, counter, readings, self._training.batches(None, counter, readings))
+        self.sink.stepped(lane, sys._getframe(), assigned=True, has_loss=any(p.loss for p in self._programs.values()))
+
+    def plot(self, lane: Lane, value: Any, point: Callable[[float], None]) -> bool:
+        parts = components(value)
+        if not isinstance(parts[0], tf.Tensor | tf.Variable):
+            return False
+        if tf.executing_eagerly():
+            tensors = [tf.convert_to_tensor(part) for part in parts]
+            self.sink.watcher.put(perf_counter(), lambda: point(sum(float(t.numpy().mean()) for t in tensors)))
+        return True
+
+    def measure_memory(self, lane: Lane) -> bool:
+        if not self._programs or lane.facts.device_kind == "CPU":
+            return False
+        used = {name: tf.config.experimental.get_memory_info(name)["current"] for name in lane.facts.device_names}
+        lane.facts.device_memory = {name: (used_bytes, None) for name, used_bytes in used.items()}
+        lane.emit(Memory(lane.facts.steps or 0, max(used.values()), "device memory"))
+        return True
+
+
+def _is_batch(parts: tuple[Any, ...]) -> bool:
+    return bool(getattr(parts[0], "ndim", 0))
+
+
+def _signature(call: _Call) -> Signature:
+    named = inspect.signature(call.function.python_function).bind_partial(*call.args, **call.kwargs).arguments
+    return {
+        name + "".join(f"[{key!r}]" for key in path): describe(components(leaf)[0])
+        for name, value in named.items()
+        for path, leaf in hooks.with_paths(value)
+    }

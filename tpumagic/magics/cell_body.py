@@ -1,0 +1,50 @@
+"""Compiling a cell magic's body so that it runs as IPython would run the cell."""
+
+import ast
+import inspect
+import io
+import tokenize
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+_NOT_CODE = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER}
+
+
+@dataclass(frozen=True)
+class CellBody:
+    filename: str
+    statements: CodeType
+    last_value: CodeType | None  # unless a `;` silences it
+
+    @property
+    def awaits(self) -> bool:
+        return any(code and code.co_flags & inspect.CO_COROUTINE for code in (self.statements, self.last_value))
+
+
+def compile_body(shell: Any, cell: str) -> CellBody:
+    # `run_cell` would swallow errors and fire the cell's events twice.
+    __tracebackhide__ = True
+    # Blank lines stand in for the magic's line, and for those that the transform strips, so numbers match the editor.
+    stripped_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
+    padding = "\n" * (1 + stripped_lines)
+    source = padding + shell.transform_cell(cell)
+    filename = shell.compile.cache(source, _cell_number(shell), raw_code=padding + cell.lstrip("\n"))
+    with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if shell.autoawait else 0):
+        module = shell.transform_ast(shell.compile.ast_parse(source, filename=filename))
+        shows_value = module.body and isinstance(module.body[-1], ast.Expr) and not _ends_in_semicolon(source)
+        last = module.body.pop().value if shows_value else None
+        statements = shell.compile(module, filename, "exec")
+        return CellBody(filename, statements, shell.compile(ast.Expression(last), filename, "eval") if last else None)
+
+
+def _cell_number(shell: Any) -> int:
+    """Newer IPython has already advanced `execution_count` by the time that a cell runs; its history has not."""
+    return (
+        max(len(shell.history_manager.input_hist_raw) - 1, 1) if shell.history_manager else int(shell.execution_count)
+    )
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = [token for token in tokenize.generate_tokens(io.StringIO(source).readline) if token.type not in _NOT_CODE]
+    return tokens[-1].string == ";"

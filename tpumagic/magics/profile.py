@@ -1,0 +1,110 @@
+"""%%tpu_profile"""
+
+import argparse
+import ast
+import inspect
+import keyword
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from traitlets import Bool, CaselessStrEnum, List, Unicode
+from traitlets.config import Configurable
+
+from tpumagic.magics.cell_body import CellBody, compile_body
+from tpumagic.magics.options import HelpShown, MagicParser, as_usage_error, positive_int
+
+if TYPE_CHECKING:
+    from tpumagic.magics.cell_run import CellRun
+
+PANELS = ("auto", "widget", "html", "text", "off")
+_CALL = "get_ipython().run_cell_magic('tpu_profile', "
+
+
+def _variable_name(text: str) -> str:
+    if not text.isidentifier() or keyword.iskeyword(text):
+        raise argparse.ArgumentTypeError(f"expected a variable's name, such as report, got {text!r}")
+    return text
+
+
+PARSER = MagicParser(
+    "%%tpu_profile",
+    "Run a training cell unchanged, with a live panel, and report how long the device sat idle and why.",
+    "%%tpu_profile --name base\nmodel.fit(train, epochs=12)",
+)
+PARSER.add_argument("--name", help="for %%tpu_report and %%tpu_compare (default: run-1, run-2, ...)")
+PARSER.add_argument("-v", dest="variable", metavar="VAR", type=_variable_name, help="store the report in VAR")
+PARSER.add_argument("-o", dest="output", action="store_true", help="return the report, not the cell's last value")
+PARSER.add_argument("-q", dest="quiet", action="store_true", help="show no panel and no report")
+PARSER.add_argument("--loss", metavar="EXPR", help="plot this expression as the loss")
+PARSER.add_argument("--steps", metavar="N", type=positive_int, help="stop after N optimizer steps")
+PARSER.add_argument("--stop-on-nan", action="store_true", help="stop, and stop Run All, once the loss is not finite")
+PARSER.add_argument("--ignore", metavar="CODE", action="append", default=[], help="mute a finding; may be repeated")
+PARSER.add_argument("--save", metavar="PATH", help="write the report to a .json or .html file, also every 30 s")
+PARSER.add_argument("--trace", action="store_true", help="also record a short window with the framework's profiler")
+PARSER.add_argument("--panel", choices=PANELS, help="how the live panel is shown (default: auto)")
+
+
+class TpuMagics(Configurable):
+    """Defaults for %%tpu_profile, as in `%config TpuMagics.panel = "html"`."""
+
+    panel = CaselessStrEnum(PANELS, "auto", help="How the live panel is shown.").tag(config=True)
+    quiet = Bool(False, help="Show no panel and no report.").tag(config=True)
+    stop_on_nan = Bool(False, help="Stop once the loss is not finite.").tag(config=True)
+    ignore = List(Unicode(), help="Finding codes to mute.").tag(config=True)
+
+
+class ProfileMagic:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.defaults = TpuMagics(parent=shell)
+
+    def run(self, line: str, cell: str) -> Any:
+        __tracebackhide__ = True
+        profiled, body = self._prepare(line, cell)
+        if body.awaits:
+            raise UsageError("A cell that uses `await` must have %%tpu_profile as its first line.")
+        with profiled:
+            for code in profiled.parts(body):
+                profiled.value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+        return profiled.result
+
+    async def run_awaiting(self, line: str, cell: str) -> Any:
+        __tracebackhide__ = True
+        with suppress(HelpShown):
+            profiled, body = self._prepare(self._shell.var_expand(line), cell)
+            with profiled:
+                for code in profiled.parts(body):
+                    value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+                    profiled.value = await value if code.co_flags & inspect.CO_COROUTINE else value
+            return profiled.result
+
+    def await_if_needed(self, lines: list[str]) -> list[str]:
+        """An input transformer. A magic cannot await, so a body that does is given to `run_awaiting` instead."""
+        if len(lines) != 1 or not lines[0].startswith(_CALL) or not ("await" in lines[0] or "async" in lines[0]):
+            return lines
+        line, cell = ast.literal_eval("(" + lines[0].removeprefix(_CALL))
+        if not self._shell.should_run_async(cell, transformed_cell=self._shell.transform_cell(cell)):
+            return lines
+        return [f"await get_ipython().find_cell_magic('tpu_profile').run_awaiting({line!r}, {cell!r})\n"]
+
+    def _prepare(self, line: str, cell: str) -> tuple["CellRun", CellBody]:
+        __tracebackhide__ = True
+        from tpumagic.magics.cell_run import CellRun
+        from tpumagic.profiler.options import checked_options
+
+        with as_usage_error():
+            given = PARSER.parse_line(line)
+            options = checked_options(
+                name=given.name,
+                loss=given.loss,
+                steps=given.steps,
+                stop_on_nan=given.stop_on_nan or self.defaults.stop_on_nan,
+                ignore=[*given.ignore, *self.defaults.ignore],
+                save=given.save,
+                trace=given.trace,
+                panel=given.panel or self.defaults.panel,
+                quiet=given.quiet or self.defaults.quiet,
+            )
+        body = compile_body(self._shell, cell)
+        return CellRun(options, body.filename, self._shell.user_ns, given.variable, given.output), body

@@ -1,0 +1,59 @@
+"""What a run was asked to do, checked before any training starts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from types import CodeType
+
+from tpumagic.diagnosis.rules import CODES
+from tpumagic.display.panel import MODES
+from tpumagic.errors import InvalidValue
+from tpumagic.report.files import PathLike, check_writable
+
+MOST_NAME_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None
+    panel: str
+    quiet: bool
+    loss: CodeType | None
+    loss_text: str | None
+    steps: int | None
+    stop_on_nan: bool
+    ignore: frozenset[str]
+    save: Path | None
+    trace: bool
+
+
+def checked_options(
+    *,
+    name: str | None,
+    loss: str | None,
+    steps: int | None,
+    stop_on_nan: bool,
+    ignore: str | Iterable[str],
+    save: PathLike | None,
+    trace: bool,
+    panel: str,
+    quiet: bool,
+) -> Options:
+    if name is not None and not (isinstance(name, str) and 0 < len(name) <= MOST_NAME_CHARACTERS):
+        raise InvalidValue(f"A run's name must be text of 1 to {MOST_NAME_CHARACTERS} characters, got {name!r:.60}.")
+    if panel not in MODES:
+        raise InvalidValue(f"The panel must be one of {', '.join(MODES)}, got {panel!r}.")
+    if steps is not None and (isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1):
+        raise InvalidValue(f"steps must be a whole number of 1 or more, got {steps!r}.")
+    codes = frozenset(
+        word for code in ([ignore] if isinstance(ignore, str) else ignore) for word in str(code).split(",")
+    )
+    if unknown := sorted(codes - set(CODES)):
+        raise InvalidValue(f"There is no finding {unknown[0]!r} to ignore. The codes are: {', '.join(CODES)}.")
+    try:
+        loss_code = None if loss is None else compile(loss.strip(), "<--loss>", "eval")
+    except (SyntaxError, ValueError, AttributeError):
+        raise InvalidValue(f"The loss must be a Python expression such as \"out['loss']\", got {loss!r}.") from None
+    path = None if save is None else check_writable(save)
+    return Options(name, "off" if quiet else panel, quiet, loss_code, loss, steps, stop_on_nan, codes, path, trace)

@@ -1,0 +1,55 @@
+"""Looks at the training threads a few hundred times a second, to learn what they do while the device waits."""
+
+import gc
+import random
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from types import FrameType
+
+from tpumagic.frameworks.common.probe import Lane
+from tpumagic.frameworks.common.stacks import StackReader
+
+SHORTEST_PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 0.002, 0.01
+SAMPLES_AT_EACH_PERIOD = 1000  # a short run needs every sample; a long one has plenty
+
+
+class Sampler:
+    def __init__(self, stacks: StackReader, lanes: Callable[[], list[Lane]]) -> None:
+        self._stacks, self._lanes = stacks, lanes
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        jitter = random.Random(0).random  # or a loop with the sampler's own period would always be seen at one line
+        previous, taken = perf_counter(), 0
+        while True:
+            period = min(SHORTEST_PERIOD_SECONDS * (1 + taken / SAMPLES_AT_EACH_PERIOD), LONGEST_PERIOD_SECONDS)
+            if self._running.acquire(timeout=period * (0.5 + jitter())):
+                return
+            now = perf_counter()
+            self._look(now, now - previous)
+            previous, taken = now, taken + 1
+
+    def stop(self) -> None:
+        self._running.release()
+
+    def _look(self, now: float, seconds: float) -> None:
+        frames = _current_frames()
+        for lane in self._lanes():
+            if frame := frames.get(lane.thread_id):
+                instruction = id(frame.f_code), frame.f_lasti
+                if not ((stuck := lane.stuck_at) and stuck[0] == instruction):
+                    lane.stuck_at = instruction, now, now - seconds / 2
+                lane.looks.append((now, seconds, self._stacks.capture(frame)))
+
+
+def _current_frames() -> dict[int, FrameType]:
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()  # in Python 3.11 a collection inside this call can deadlock (python/cpython#106883)
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()

@@ -1,0 +1,59 @@
+"""`--trace`: a short window after warm-up, recorded by the framework's own profiler."""
+
+import re
+import threading
+import time
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from tpumagic.events import Pause
+from tpumagic.frameworks.common.probe import Lane
+from tpumagic.frameworks.common.shield import Shield
+from tpumagic.hardware.traces import read_trace
+from tpumagic.report import TraceSummary
+
+WARM_UP_CALLS = 4
+WINDOW_SECONDS, FEWEST_WINDOW_CALLS, MOST_WINDOW_CALLS = 2.0, 3, 500
+_PACKAGES = {"keras-jax": "jax", "keras-tensorflow": "tensorflow", "torch_xla": "torch"}
+
+
+class TraceWindow:
+    def __init__(self, run_name: str, shield: Shield) -> None:
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**6:06d}"
+        self._folder = Path("tpumagic-traces", f"{re.sub(r'[^A-Za-z0-9_-]+', '_', run_name)[:40]}-{stamp}").absolute()
+        self._shield = shield
+        self._calls = 0
+        self._tracing: ModuleType | None = None
+        self._opened: float | None = None
+        self._lock = threading.Lock()
+
+    def on_step(self, lane: Lane) -> None:
+        self._calls += 1
+        if self._calls != WARM_UP_CALLS:
+            return
+        started, framework = time.perf_counter(), lane.facts.framework or ""
+        tracing = import_module(f"tpumagic.frameworks.{_PACKAGES.get(framework, framework)}.tracing")
+        self._folder.mkdir(parents=True)
+        if tracing.start(self._folder):
+            self._tracing, self._opened = tracing, time.perf_counter()
+        else:
+            self._folder.rmdir()
+            self._shield.note("No trace was recorded, because a profiler was already running. It was left alone.")
+        lane.emit(Pause(started, time.perf_counter(), "startup"))
+
+    def on_tick(self) -> None:
+        calls, seconds = self._calls - WARM_UP_CALLS, time.perf_counter() - (self._opened or 0)
+        if self._opened and calls >= FEWEST_WINDOW_CALLS and (seconds >= WINDOW_SECONDS or calls >= MOST_WINDOW_CALLS):
+            self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            tracing, self._tracing = self._tracing, None
+            if tracing:
+                tracing.stop()
+
+    def summary(self) -> TraceSummary | None:
+        if self._calls < WARM_UP_CALLS:
+            self._shield.note(f"No trace was recorded: it starts after {WARM_UP_CALLS} training calls in this process.")
+        return read_trace(self._folder) if self._opened else None

@@ -1,0 +1,146 @@
+"""Walks a run from start to end, giving each moment exactly one cause."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tpumagic.curves import BusyShares
+from tpumagic.events import Busy, Pause, Sample, Site
+from tpumagic.report import CAUSES, TimeSeries
+from tpumagic.timeline.gaps import MOST_ENTRIES, Gaps, IdleShare
+
+MOST_PENDING_SAMPLES = 20_000
+
+
+@dataclass(frozen=True)
+class Summary:
+    wall_seconds: float
+    breakdown: dict[str, float]
+    idle_fraction: float | None
+    shares: list[IdleShare]
+    device_use: TimeSeries
+
+
+class Timeline:
+    """Events may come in any order. `settle` folds old ones into totals; later word about settled time is ignored."""
+
+    def __init__(self, start: float) -> None:
+        self._start = self._settled = start
+        self._busy: list[Busy] = []
+        self._pauses: list[Pause] = []
+        self._samples: list[Sample] = []
+        self._saw_work = False
+        self._busy_seconds = self._startup_seconds = 0.0
+        self._paused: dict[tuple[str, Site | None], tuple[float, int]] = {}
+        self._gaps = Gaps()
+        self._use = BusyShares()
+
+    @property
+    def settled(self) -> float:
+        return self._settled
+
+    def add(self, event: Busy | Pause | Sample) -> None:
+        if isinstance(event, Busy):
+            self._busy.append(event)
+        elif isinstance(event, Pause):
+            self._pauses.append(event)
+        else:
+            self._samples.append(event)
+            if len(self._samples) > MOST_PENDING_SAMPLES:
+                self._samples = [sample._replace(seconds=sample.seconds * 2) for sample in self._samples[::2]]
+
+    def settle(self, until: float) -> None:
+        """Fold in all that is before `until`, short of a last gap whose end is not yet known."""
+        self._samples.sort(key=_time)
+        self._pauses.sort(key=_start)
+        stretches = _union(self._busy, self._settled)
+        self._busy = [stretch for stretch in stretches if stretch.end > until]
+        for start, end in stretches:
+            if start > until:
+                break
+            end = min(end, until)
+            if not self._saw_work:
+                self._startup_seconds, self._saw_work = start - self._start, True
+            elif start > self._settled:
+                self._add_gap(self._settled, start)
+            self._busy_seconds += end - start
+            self._use.add(start - self._start, end - self._start)
+            self._gaps.add_busy_samples(self._samples_in(start, end))
+            self._settled = end
+        del self._samples[: bisect_left(self._samples, self._settled, key=_time)]
+        self._pauses = [pause for pause in self._pauses if pause.end > self._settled]
+
+    def finish(self, end: float) -> Summary:
+        self.settle(end)
+        if end > self._settled:
+            self._add_gap(self._settled, end)
+            self._settled = end
+        return self.summary(end)
+
+    def summary(self, now: float) -> Summary:
+        """The run up to `now`. Time that is not settled is start-up before any device work, and unexplained after."""
+        shares = self._gaps.shares()
+        shares += [IdleShare(cause, site, seconds, count) for (cause, site), (seconds, count) in self._paused.items()]
+        breakdown = dict.fromkeys(CAUSES, 0.0) | {"busy": self._busy_seconds, "startup": self._startup_seconds}
+        for share in shares:
+            breakdown[share.cause] += share.seconds
+        breakdown["unexplained" if self._saw_work else "startup"] += now - self._settled
+        wall_seconds = now - self._start
+        steady_seconds = wall_seconds - breakdown["startup"]
+        known = self._saw_work and steady_seconds > 1e-9
+        return Summary(
+            wall_seconds,
+            breakdown,
+            max(0.0, 1 - self._busy_seconds / steady_seconds) if known else None,
+            [share for share in shares if share.cause != "startup"],
+            self._use.until(self._settled - self._start) if self._saw_work else TimeSeries(),
+        )
+
+    def _add_gap(self, start: float, end: float) -> None:
+        seconds, samples = 0.0, []
+        for open_start, open_end in self._charge_pauses(start, end):
+            seconds += open_end - open_start
+            samples += self._samples_in(open_start, open_end)
+        if seconds > 0:
+            self._gaps.add_gap(seconds, samples)
+
+    def _charge_pauses(self, start: float, end: float) -> Iterator[tuple[float, float]]:
+        """Charge the pauses within a gap, and yield what is left of it."""
+        passed = 0
+        for pause in self._pauses:
+            if pause.start >= end:
+                break
+            passed += 1
+            pause_start, pause_end = max(pause.start, start), min(pause.end, end)
+            if pause_end > pause_start:
+                yield start, pause_start
+                key = pause.cause, pause.site if len(self._paused) < MOST_ENTRIES else None
+                seconds, count = self._paused.get(key, (0.0, 0))
+                self._paused[key] = seconds + pause_end - pause_start, count + 1
+                start = pause_end
+        self._pauses[:passed] = [pause for pause in self._pauses[:passed] if pause.end > end]
+        yield start, end
+
+    def _samples_in(self, start: float, end: float) -> list[Sample]:
+        return self._samples[bisect_left(self._samples, start, key=_time) : bisect_left(self._samples, end, key=_time)]
+
+
+def _union(intervals: list[Busy], not_before: float) -> list[Busy]:
+    merged: list[Busy] = []
+    for start, end in sorted(intervals):
+        start = max(start, not_before)
+        if end < start:
+            continue
+        if not merged or start > merged[-1].end:
+            merged.append(Busy(start, end))
+        elif end > merged[-1].end:
+            merged[-1] = Busy(merged[-1].start, end)
+    return merged
+
+
+def _time(sample: Sample) -> float:
+    return sample.time
+
+
+def _start(pause: Pause) -> float:
+    return pause.start
