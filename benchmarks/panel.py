@@ -40,9 +40,11 @@ LONG_RUN = f"""
         loss = {SPIKE} if step == {SPIKE_STEP} else math.exp(-step / 3e5) + noise()
         others = {{f"metric{{index}}": noise() for index in range(OTHER_CURVES)}} if step % 100 == 0 else {{}}
         tpumagic.log(loss=loss, learning_rate=1e-3 * noise(), **others)
-    time.sleep(3)
-    frame_seconds.clear()
-    time.sleep(10)
+    # Logging this fast leaves a backlog. The first frames after it pay for that, and the rest are measured.
+    for frames in (5, 11):
+        frame_seconds.clear()
+        while len(frame_seconds) < frames:
+            time.sleep(0.2)
 """
 
 

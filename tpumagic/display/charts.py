@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from tpumagic.display.wording import label
@@ -26,7 +27,7 @@ class Curve:
     dash: Dash = "solid"
     source: str = ""
 
-    @property
+    @cached_property
     def non_finite_x(self) -> list[float]:
         return [x for x, y in zip(self.x, self.y, strict=True) if not math.isfinite(y)]
 
@@ -45,12 +46,13 @@ class Chart:
     x_label: str = "step"
     scale: Literal["auto", "from-zero", "percent"] = "auto"
 
+    @cached_property
     def y_extent(self) -> tuple[float, float]:
         finite = [y for curve in self.curves for y in curve.y if math.isfinite(y)]
         return (min(finite), max(finite)) if finite else (0.0, 1.0)
 
     def is_logarithmic(self) -> bool:
-        low, high = self.y_extent()
+        low, high = self.y_extent
         return self.scale == "auto" and low > 0 and high > low * _LOG_SCALE_RATIO
 
     def axis_title(self) -> str:

@@ -55,7 +55,7 @@ def _traces(chart: Chart) -> list[dict[str, Any]]:
     traces = [_line(curve) for curve in chart.curves]
     if marked := [x for curve in chart.curves for x in curve.non_finite_x]:
         crosses = {"mode": "markers", "marker": {"symbol": "x", "color": RED}, "hoverinfo": "x+name"}
-        traces.append({"name": "NaN or inf", "x": marked, "y": [chart.y_extent()[1]] * len(marked), **crosses})
+        traces.append({"name": "NaN or inf", "x": marked, "y": [chart.y_extent[1]] * len(marked), **crosses})
     return traces
 
 

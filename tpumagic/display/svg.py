@@ -38,7 +38,7 @@ def chart_svg(chart: Chart) -> str:
 
 
 def _y_axis(chart: Chart) -> _Axis:
-    low, high = chart.y_extent()
+    low, high = chart.y_extent
     if chart.is_logarithmic():
         powers = _linear_axis(math.log10(low), math.log10(high), _BOTTOM, _TOP, least_gap=1)
         ticks = {y: f"1e{text}" if abs(int(text)) > 3 else f"{10 ** int(text):g}" for y, text in powers.ticks.items()}
