@@ -77,6 +77,7 @@ class TestJax:
             ([8] * 6 + [3], "iter", [4, 3, 0]),
             ([8, 4, 4, 8, 4], "iter", [4, 1, 0]),
             ([8] * 5, "lambda source: map(jax.device_put, source)", [4, 1, 0]),
+            ([8] * 4, "lambda source: ({**b, str(i // 2): None} for i, b in enumerate(source))", [4, 0]),
             ([8] * 4, "reusing_one_buffer", [4, 0]),
             ([], "iter", [0]),
         ],

@@ -25,10 +25,13 @@ class _Stack:
 
     def fill(self, batches: Iterator[Any]) -> list[Any]:
         """Takes batches until one differs, and returns that one in a list. Inlined, as it runs for every step."""
-        flatten, structure, slots = jax.tree_util.default_registry.flatten, self._structure, self._slots
+        flatten, slots = self._structure.flatten_up_to, self._slots
         for row, batch in enumerate(batches):
-            leaves, found = flatten(batch)
-            if row and found != structure:
+            try:
+                leaves = flatten(batch)
+            except ValueError:  # another structure
+                if row == 0:
+                    raise
                 return [batch]
             for (column, kind, shape, dtype), leaf in zip(slots, leaves):  # noqa: B905 (equal, and strict= is slow)
                 if leaf.__class__ is not kind or (dtype is not None and (leaf.shape != shape or leaf.dtype != dtype)):
