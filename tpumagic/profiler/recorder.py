@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 
 from tpumagic.curves import Curve
+from tpumagic.diagnosis.graphs import FEWEST_RECOMPILES
+from tpumagic.diagnosis.idle import NOTE_SHARE
 from tpumagic.diagnosis.record import Recompiles, Record
 from tpumagic.events import Busy, Compile, Event, Facts, IdleBound, Memory, Pause, Points, Sample, Site
 from tpumagic.frameworks.common.probe import Lane
@@ -34,6 +36,7 @@ class _Plot:
         self.source, self.requested = first.source, first.requested
         self.whole = Curve(MAIN_POINTS if first.name in MAIN_CURVES else OTHER_POINTS)
         self.live = Curve(LIVE_POINTS)
+        self.arrived: list[tuple[int, float]] = []  # curves take points far more cheaply in bulk
 
 
 class Recorder:
@@ -56,6 +59,11 @@ class Recorder:
             self._add_sample(Sample(time, seconds, self._stacks.activity(stack)))
         for _ in range(len(events)):
             self.add(events.popleft())
+        for name, plot in self._plots.items():
+            arrived, plot.arrived = plot.arrived, []
+            plot.whole.extend(arrived)
+            plot.live.extend(arrived)
+            self.saw_nan = self.saw_nan or (name == "loss" and not all(math.isfinite(value) for _, value in arrived))
         self._timeline.settle(settle_until)
 
     def _add_sample(self, sample: Sample) -> None:
@@ -91,10 +99,7 @@ class Recorder:
         if plot is None or points.requested > plot.requested:
             self._plots[points.name] = plot = _Plot(points)
         if points.requested == plot.requested:
-            pairs = list(zip(points.steps, points.values, strict=True))
-            plot.whole.extend(pairs)
-            plot.live.extend(pairs)
-            self.saw_nan = self.saw_nan or (points.name == "loss" and not all(map(math.isfinite, points.values)))
+            plot.arrived += zip(points.steps, points.values, strict=True)
 
     def _add_compile(self, event: Compile) -> None:
         self._timeline.add(Pause(event.start, event.end, "startup" if event.first else "recompile", event.site))
@@ -109,6 +114,14 @@ class Recorder:
                 event.change or found.change,
             )
 
+    def _few_recompiles(self, summary: Summary) -> list[str]:
+        """Too few to be a fault, yet in a short run they may be most of the idle time."""
+        seconds, found = summary.breakdown["recompile"], self._recompiles.values()
+        if seconds < NOTE_SHARE * summary.wall_seconds or any(each.steps >= FEWEST_RECOMPILES for each in found):
+            return []
+        change = next((f" ({each.change})" for each in found if each.change), "")
+        return [f"{seconds:.1f} s went on compiling a program for a second shape{change}. That is paid only once."]
+
     def record(self, base: Report, now: float, chip: Chip | None, whole: bool = False) -> Record:
         """`base` with this lane's figures filled in. Unless its status is "running", the lane is closed at `now`."""
         facts, timeline = replace(self.lane.facts), self._timeline
@@ -119,6 +132,7 @@ class Recorder:
         busy = None if summary.idle_fraction is None else 1 - summary.idle_fraction
         flops = facts.arithmetic.flops if facts.arithmetic else None
         bound, notes = _bound(facts, summary)
+        notes += self._few_recompiles(summary)
         report = replace(
             base,
             wall_seconds=summary.wall_seconds,

@@ -29,7 +29,8 @@ class Sampler:
             if self._running.acquire(timeout=period * (0.5 + jitter())):
                 return
             now = perf_counter()
-            self._look(now, now - previous)
+            with self._stacks.looking:
+                self._look(now, now - previous)
             previous, taken = now, taken + 1
 
     def stop(self) -> None:
@@ -37,6 +38,7 @@ class Sampler:
 
     def _look(self, now: float, seconds: float) -> None:
         frames = _current_frames()
+        del frames[threading.get_ident()]  # it would make a cycle, which keeps every frame's tensors alive
         for lane in self._lanes():
             if frame := frames.get(lane.thread_id):
                 instruction = id(frame.f_code), frame.f_lasti

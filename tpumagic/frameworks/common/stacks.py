@@ -4,6 +4,7 @@ import dis
 import inspect
 import linecache
 import os
+import threading
 from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
@@ -35,6 +36,8 @@ class StackReader:
     def __init__(self, cell_file: str, outside: FrameType | None) -> None:
         """`outside` and its callers only started the run, and are never blamed."""
         self.cell_file = cell_file
+        # Held while another thread has the training thread's frames, and so may outlive their variables.
+        self.looking = threading.Lock()
         self._launch_line: int | None = None
         self._landmarks: list[Landmark] = []
         self._outside = {id(own.f_code): own.f_code for own in user_frames(outside)}

@@ -1,6 +1,5 @@
 """Steps whose optax update runs outside any compiled function."""
 
-import sys
 from types import FrameType
 from typing import Any
 
@@ -18,7 +17,7 @@ def is_traced(tree: Any) -> bool:
 
 def optimizer_in_scope(caller: FrameType) -> tuple[hooks.Call, Any]:
     """A stand-in call of the caller's optimizer, and that optimizer's count, where there is only one."""
-    frame = next(user_frames(caller), None) or sys._getframe()
+    frame = next(user_frames(caller), None) or caller
     values = list((frame.f_globals | local_variables(frame)).values())
     optimizers = {id(value): value for value in values if is_optimizer(value)}
     states = {id(value): value for value in values if isinstance(value, tuple) and _is_state(value)}

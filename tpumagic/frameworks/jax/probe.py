@@ -202,7 +202,7 @@ class JaxProbe(Probe):
     def _updated(self, _: None, params: Any, *__: Any, **___: Any) -> None:
         if is_traced(params):
             return
-        lane, caller = self.sink.lane(), sys._getframe()
+        lane, caller = self.sink.lane(), sys._getframe(1)
         family = self._counter.family("eager", has_counter=True)
         family.feeds_back, counter = True, None
         if not family.calls:

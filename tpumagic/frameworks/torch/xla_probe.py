@@ -118,7 +118,8 @@ class XlaProbe(Probe):
         lane.emit(Pause(started, perf_counter(), "startup"))
 
     def _before_sync(self, *_: Any, **__: Any) -> _Sync:
-        lane, frame = self.sink.lane(), sys._getframe()
+        with self.sink.stacks.looking:  # a tensor that only the sampler keeps alive would become an output of the graph
+            lane, frame = self.sink.lane(), sys._getframe(1)
         state, facts = self._state(lane), lane.facts
         program = "the training step" if state.steps_since_sync else "a graph with no update"
         sync = _Sync(lane, perf_counter(), program, facts.steps or facts.calls)
