@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import pickle
 import re
 import sys
 import textwrap
@@ -98,3 +99,21 @@ class Kernel:
 
     def value(self, expression):
         return json.loads(ast.literal_eval(self.run(f"__import__('json').dumps({expression})").result))
+
+    @property
+    def last_report(self):
+        return pickle.loads(bytes.fromhex(self.value("__import__('pickle').dumps(tpumagic.last_report()).hex()")))
+
+    def profile(self, code, options="", fails=False):
+        """The report of a cell, in which no probe may have failed."""
+        output = self.attempt(f"%%tpu_profile -q {options}\n{textwrap.dedent(code).strip()}")
+        assert bool(output.error) == fails, output.text
+        report = self.last_report
+        assert not [note for note in report.notes if note.startswith("Could not")], report.notes
+        assert abs(sum(report.breakdown.values()) - report.wall_seconds) < 1e-6
+        return report
+
+
+def codes(report):
+    """Of the findings that are more than notes, most serious first."""
+    return [finding.code for finding in report.findings if finding.severity != "note"]

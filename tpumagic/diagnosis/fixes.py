@@ -11,7 +11,7 @@ _EVERY_N = "Read values only now and then (if step % 50 == 0), or keep them on t
 _FIXES: dict[str, dict[str, str]] = {
     "not-on-accelerator": {
         "torch": (
-            "%tpu_setup torch\n"
+            "Restart the kernel and run %tpu_setup torch.\n"
             "Then use its device, in model.to(device) and for each batch, and call torch_xla.sync() after each step."
         ),
         "torch_xla": "Restart the kernel, and run %tpu_setup torch --require-tpu first.",

@@ -137,6 +137,12 @@ _BATCHES = (
 _STARTUP = (
     KnownError(
         "startup-error",
+        "PyTorch ran a backward pass before torch_xla was imported, and now has no queue for the XLA device.",
+        "Restart the kernel, and run %tpu_setup torch before any training.",
+        ("device_ready_queues_.size()",),
+    ),
+    KnownError(
+        "startup-error",
         "Kaggle's preset TPU_PROCESS_ADDRESSES describes one process, so a process per chip cannot start.",
         _USE_SPAWN,
         ("slice_builder_worker_addresses specified",),

@@ -120,8 +120,9 @@ def _findings(parts: dict[str, Report]) -> list[Finding]:
     if found := _straggler(parts):
         slow, finding = found
         merged.append(finding)
-        by_code = {code: by for code, by in by_code.items() if not (code in IDLE_CODES and set(by) == {slow})}
-    for by_part in by_code.values():
+        for code in IDLE_CODES:  # the straggler's finding tells its cause
+            by_code[code].pop(slow, None)
+    for by_part in filter(None, by_code.values()):
         worst = ranked(by_part.values())[0]
         where = "" if len(by_part) == len(parts) else f"On {', '.join(by_part)}: "
         merged.append(replace(worst, message=where + worst.message))

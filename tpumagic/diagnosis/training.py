@@ -125,8 +125,8 @@ def lr_frozen(record: Record) -> Finding | None:
     if pairs:
         step, rate, meant = pairs[-1]
         evidence = f"At step {step:,} the step applied {rate:.3g}, while your code gave {meant:.3g}"
-    elif record.facts.frozen_rate and is_flat:
-        evidence = record.facts.frozen_rate + ("" if held is None else f", but every step applied {held:.3g}")
+    elif record.facts.frozen_rate and len(set(applied.values())) <= 1 + sum(each.count for each in record.recompiles):
+        evidence = record.facts.frozen_rate + (f", but every step applied {held:.3g}" if is_flat and held is not None else "")
     else:
         return None
     message = f"The learning rate was read once, when the step was traced. {evidence}."

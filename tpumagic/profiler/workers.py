@@ -18,7 +18,7 @@ from functools import reduce
 from itertools import chain, count
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 from tpumagic.diagnosis.merging import follow
@@ -142,8 +142,9 @@ class Worker:
         if self.session.options.stop_on_nan:
             self._agree_on_stop(now)
         if now >= self._next_publish:
+            started = thread_time()
             self._publish("running", now)
-            self._next_publish = now + max(PUBLISH_EVERY_SECONDS, 200 * (perf_counter() - now))
+            self._next_publish = now + max(PUBLISH_EVERY_SECONDS, 200 * (thread_time() - started))
 
     def _agree_on_stop(self, now: float) -> None:
         """All stop at one step a little ahead. One that stopped alone would strand the others in a collective."""

@@ -34,11 +34,11 @@ def choose_loss(outputs: Sequence[Output], function: str, caller: FrameType | No
     losses = [(output, name) for output, name in named if LOSS_NAME.search(name) and "scale" not in name]
     if losses:
         output, name = min(losses, key=lambda pair: pair[1] not in ("loss", "total_loss", "train_loss"))
-        return LossOutput(output.position, f"`{name}`, returned by {function}()")
+        return LossOutput(output.position, f"`{name}`, returned by {function}")
     for output, name in named:
         if not _OTHER_NAME.search(name):
             label = f"`{name}`" if name else "result" + "".join(f"[{key!r}]" for key in output.path)
-            return LossOutput(output.position, f"a guess: {label}, a number returned by {function}()")
+            return LossOutput(output.position, f"a guess: {label}, a number returned by {function}")
     return None
 
 

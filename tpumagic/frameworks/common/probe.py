@@ -18,6 +18,8 @@ from tpumagic.frameworks.common.watcher import Watcher
 class Program(Protocol):
     """A compiled function, as one framework's probe shows it to another's."""
 
+    tell_traces_apart: bool  # set it to have each trace of a function be a program of its own, whatever that costs
+
     def constants(self) -> dict[str, float]:
         """Its floating-point constants, by name."""
 

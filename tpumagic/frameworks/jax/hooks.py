@@ -1,10 +1,13 @@
 """JAX's private hooks, each named here and nowhere else. Checked with jax 0.7.2 and 0.10.2."""
 
 from collections.abc import Callable
+from itertools import islice
+from traceback import walk_stack
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import api, config, monitoring, pjit
+from jax._src import api, config, core, monitoring, pjit
 from jax._src.interpreters import pxla
 from jax._src.lib import jax_jit
 
@@ -84,12 +87,15 @@ def around_python_calls(
 
     name, parse = ("_run_python_pjit", newer) if hasattr(pjit, "_run_python_pjit") else ("_python_pjit_helper", older)
 
-    def enter(*args: Any, **kwargs: Any) -> Call:
+    def enter(*args: Any, **kwargs: Any) -> Call | None:
+        if not core.trace_state_clean():  # it is being traced into another program, not run
+            return None
         before(call := parse(*args, **kwargs))
         return call
 
-    def leave(call: Call, results: Any, /, *_: Any, **__: Any) -> None:
-        after(call, results[0], Compiled(results[4], results[5]))
+    def leave(call: Call | None, results: Any, /, *_: Any, **__: Any) -> None:
+        if call:
+            after(call, results[0], Compiled(results[4], results[5]))
 
     shield.observe(pjit, name, task, before=enter, after=leave)
 
@@ -97,6 +103,11 @@ def around_python_calls(
 def around_executions(shield: Shield, task: str, before: Callable[..., Any], after: Callable[..., None]) -> None:
     """The launch itself, on every Python path: jit, pmap and compiled-ahead programs."""
     shield.observe(pxla.ExecuteReplicated, "__call__", task, before=before, after=after)
+
+
+def is_part_of_eager_transform(frame: FrameType | None) -> bool:
+    """Outside jit, `jax.grad` and its like run their pieces as programs that belong to no function of the user's."""
+    return any(outer.f_code.co_name == "call_impl_cache_miss" for outer, _ in islice(walk_stack(frame), 8))
 
 
 def listen_to_compiles(shield: Shield, listener: Callable[..., object]) -> None:

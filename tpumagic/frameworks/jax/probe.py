@@ -57,7 +57,7 @@ class JaxProbe(Probe):
         hooks.around_python_calls(
             shield, "see the first call of a JAX function", self._enter_python, self._leave_python
         )
-        hooks.around_executions(shield, "time JAX's first calls", lambda *_: perf_counter(), self._after_execution)
+        hooks.around_executions(shield, "time JAX's first calls", self._before_execution, self._after_execution)
         task = "time JAX's compiles"
         shield.guard(task, hooks.listen_to_compiles)(shield, shield.guard(task, self._compiles.on_span))
         self._watch_optax()
@@ -77,9 +77,16 @@ class JaxProbe(Probe):
         self._compiles.call, self._launched = call, None
         self._watch_optax()
 
-    def _after_execution(self, submitted: float, outputs: Any, executable: Any, *args: Any) -> None:
-        if self._compiles.call:
+    def _before_execution(self, *_: Any) -> tuple[float, bool]:
+        return perf_counter(), self._compiles.call is not None  # noted now: placing the arguments may make more calls
+
+    def _after_execution(self, before: tuple[float, bool], outputs: Any, executable: Any, *args: Any) -> None:
+        submitted, is_jit_call = before
+        if is_jit_call:
             self._launched = submitted
+        elif hooks.is_part_of_eager_transform(sys._getframe()):
+            if outputs:
+                self._watch(self.sink.lane(), submitted, outputs[-1])
         else:  # pmap or a compiled-ahead program, for which JAX passes nothing but flat arrays
             call = hooks.Call(executable, args, {})
             self._on_call(self.sink.lane(), submitted, call, outputs, hooks.Compiled(), sys._getframe())
@@ -149,11 +156,11 @@ class JaxProbe(Probe):
     ) -> Program:
         key: object = id(call.function), outputs
         known = self._programs.get(key)
-        if known and not known.has_loop and (compiled is None or compiled.jaxpr is known.compiled.jaxpr):
+        if known and not known.tell_traces_apart and (compiled is None or compiled.jaxpr is known.compiled.jaxpr):
             return known
         started = perf_counter()
         compiled = compiled or hooks.already_compiled(call)
-        if known and known.has_loop:  # the loop's length goes with the shapes
+        if known and known.tell_traces_apart:
             key = id(call.function), outputs, id(compiled.jaxpr)
             if variant := known if compiled.jaxpr is known.compiled.jaxpr else self._programs.get(key):
                 return variant

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from tpumagic.events import Arithmetic, Facts
+from tpumagic.frameworks.common.captures import identity
 from tpumagic.frameworks.common.losses import Output, choose_loss
 from tpumagic.frameworks.common.signatures import Signature, describe
 from tpumagic.frameworks.jax import hooks, jaxprs
@@ -23,7 +24,7 @@ Path = tuple[object, ...]
 
 def name_of(function: Any) -> str:
     name = getattr(function, "__name__", None) or getattr(getattr(function, "func", None), "__name__", "")
-    return name if name and name != "_fun" else "the compiled step"
+    return f"{name}()" if name and name != "_fun" else "the compiled step"
 
 
 def is_single_op(function: Any) -> bool:
@@ -78,12 +79,12 @@ class Program:
 
         # The largest array that comes out shaped as it went in: the weights, if this is a training step.
         self.weights_index = max(carried, key=lambda i: outputs[i].size, default=None)
-        self.family = tuple(kinds[i] for i in carried if outputs[i].ndim > 1), len(inputs), len(outputs)
         self.steps: int | None = 1
         if self.weights_index is not None and compiled.jaxpr:
             self.steps = jaxprs.repeats(compiled.jaxpr, self.weights_index)
         self.primitives = {e.primitive.name for e in jaxprs.equations(compiled.jaxpr)} if compiled.jaxpr else set()
         self.has_loop = "scan" in self.primitives and self.weights_index is not None
+        self.tell_traces_apart = self.has_loop  # the loop's length goes with the shapes
 
         self.devices = sorted(outputs[self.weights_index or 0].sharding.device_set, key=lambda device: device.id)
         shardings = [leaf.sharding for leaf in inputs + outputs if isinstance(leaf, jax.Array)]
@@ -94,6 +95,9 @@ class Program:
         mapped = getattr(call.function, "__module__", None) == "jax._src.pmap" or any(
             type(sharding).__name__ == "PmapSharding" for sharding in shardings
         )
+        # JAX does not say whose function the first call of a pmap or a compiled-ahead program is.
+        owner = identity(call.function) if hasattr(call.function, "__name__") and not mapped else None
+        self.family = owner, tuple(kinds[i] for i in carried if outputs[i].ndim > 1), len(outputs)
         self.replica_axes = (outputs[0].shape[0],) if mapped and outputs[0].ndim else ()
 
         single = [i for i, leaf in enumerate(outputs) if leaf.shape == self.replica_axes]

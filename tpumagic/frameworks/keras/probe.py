@@ -109,7 +109,9 @@ class KerasProbe(Probe):
         optimizer = hooks.innermost(getattr(callbacks.model, "optimizer", None))
         batches_per_step = getattr(optimizer, "gradient_accumulation_steps", None) or 1
         planned = batches * (epochs - epoch) // batches_per_step
-        facts.total_steps = (facts.steps or 0) + planned if planned > 0 else None
+        if epochs:  # `fit` does not tell its callbacks which epoch it starts from, so this waited for the first
+            facts.total_steps = (facts.steps or 0) + planned if planned > 0 else None
+        self._planned = 0, 0
 
     def _on_epoch_end(self, _: Any, epoch: int, logs: dict[str, Any] | None = None) -> None:
         lane = self.sink.lane()

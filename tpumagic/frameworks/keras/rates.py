@@ -60,7 +60,7 @@ class OptimizerRate:
         self.batches_per_step: int = optimizer.gradient_accumulation_steps or 1
         self._batches_at_step_zero = batches - batches % self.batches_per_step - step * self.batches_per_step
         self._source: Any = None
-        self._frozen: dict[int, float | None] = {}
+        self._frozen: dict[Program | None, float | None] = {}
 
     def variable(self) -> Any:
         """The variable that holds the rate, unless a schedule or a callable gives it."""
@@ -95,11 +95,13 @@ class OptimizerRate:
         return self._scheduled(), True
 
     def _record_callable(self, lane: Lane, first: int, last: int, program: Program | None) -> None:
+        if program:
+            program.tell_traces_apart = True  # each trace has frozen its own value
         if self._optimizer in just_traced:
-            self._frozen[id(program)] = just_traced.pop(self._optimizer)
-        elif id(program) not in self._frozen:
-            self._frozen[id(program)] = self._traced_earlier(lane, program)
-        if (applied := self._frozen[id(program)]) is None:
+            self._frozen[program] = just_traced.pop(self._optimizer)
+        elif program not in self._frozen:
+            self._frozen[program] = self._traced_earlier(lane, program)
+        if (applied := self._frozen[program]) is None:
             self._sink.shield.note("The applied learning rate is unknown: it is a callable whose value was not seen.")
             return
         lane.rates.applied.extend(first, last, Constant(applied), "what the callable gave when the step was traced")
@@ -122,8 +124,9 @@ class OptimizerRate:
         own = [v for name, v in constants.items() if f"{self._optimizer.name}/" in name and name.endswith("/Cast/x")]
         if own and not (self._optimizer.clipnorm or self._optimizer.global_clipnorm or self._optimizer.clipvalue):
             return own[0]
-        if any(math.isclose(value, meant, rel_tol=FLOAT32_TOLERANCE) for value in constants.values()):
-            return meant
+        for known in (meant, *filter(None, self._frozen.values())):
+            if any(math.isclose(value, known, rel_tol=FLOAT32_TOLERANCE) for value in constants.values()):
+                return known
         if constants:
             lane.facts.frozen_rate = f"The rate's function now gives {meant:.3g}, but the compiled step holds another"
         return None

@@ -177,7 +177,7 @@ class TensorFlowProbe(Probe):
         if compiled:
             change = None if before is None else difference(before, self._signatures[key])
             site = self.sink.stacks.site(sys._getframe())
-            lane.emit(Compile(call.start, end, f"{run.program.name}()", before is None, facts.calls, site, change))
+            lane.emit(Compile(call.start, end, run.program.name, before is None, facts.calls, site, change))
             if before is not None:
                 lane.emit(Busy(end, end))
 

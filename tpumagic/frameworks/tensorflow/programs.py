@@ -22,9 +22,11 @@ known_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Program:
+    tell_traces_apart = True
+
     def __init__(self, concrete: Any, function: Any, caller: FrameType) -> None:
         self.concrete = concrete
-        self.name: str = concrete.graph.name
+        self.name: str = f"{concrete.graph.name}()"
         nodes = [(node.op, node.name) for node in hooks.nodes(concrete)]
         ops = {op for op, _ in nodes}
         self.has_loop = bool(ops & {"While", "StatelessWhile"})

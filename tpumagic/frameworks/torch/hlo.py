@@ -8,6 +8,7 @@ from tpumagic.events import Arithmetic
 
 _ARRAY = r"(\w+)\[([\d,]*)\]\S*"
 _PRODUCT = re.compile(rf"= {_ARRAY} (dot|convolution)\({_ARRAY} \S+ {_ARRAY} \S+?\)(.*)")
+_NAME = re.compile(r"%[\w.-]+")
 _DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64"}
 
 
@@ -22,11 +23,23 @@ def is_sharded(hlo: str) -> bool:
 
 
 def arithmetic(hlo: str) -> Arithmetic | None:
-    products = [_product(match) for match in _PRODUCT.finditer(hlo)]
+    products = [_product(match) for match in _PRODUCT.finditer(_live(hlo))]
     if not products:
         return None
     flops = None if " while(" in hlo else sum(product.flops for product in products)
     return Arithmetic(flops, max(products).dtype, max(products).sides)
+
+
+def _live(hlo: str) -> str:
+    """Without the instructions that nothing uses, such as the gradient of a convolution's input batch."""
+    used: set[str] = set()
+    kept = []
+    for line in reversed(hlo.splitlines()):
+        names = _NAME.findall(line)
+        if line.lstrip().startswith("ROOT") or (names and names[0] in used):
+            used.update(names)
+            kept.append(line)
+    return "\n".join(kept)
 
 
 def _product(match: re.Match[str]) -> _Product:

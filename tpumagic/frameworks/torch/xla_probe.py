@@ -21,7 +21,7 @@ from tpumagic.frameworks.common.signatures import Signature, describe, differenc
 from tpumagic.frameworks.common.source import local_variables, user_frames
 from tpumagic.frameworks.common.stacks import Landmark
 from tpumagic.frameworks.torch import hlo, xla_hooks
-from tpumagic.frameworks.torch.probe import LOSS_SOURCE, first_parameter, scalar_loss
+from tpumagic.frameworks.torch.probe import first_parameter, scalar_loss
 from tpumagic.frameworks.torch.xla_values import LazyValues
 
 # The first step has no optimizer state yet, so the second is a new graph as well.
@@ -78,7 +78,7 @@ class XlaProbe(Probe):
 
     def _state(self, lane: Lane) -> _LaneState:
         if lane not in self._states:
-            self._states[lane] = _LaneState(LazyValues(self.sink), xla_hooks.current_device())
+            self._states[lane] = _LaneState(LazyValues(self.sink, lane), xla_hooks.current_device())
             _place(lane)
         return self._states[lane]
 
@@ -89,7 +89,7 @@ class XlaProbe(Probe):
         state, step = self._state(lane), (lane.facts.steps or 0) + 1
         state.backward_calls += 1
         if not (self.sink.loss_is_given or lane.trainer):
-            state.values.add_loss(loss, lambda value: lane.point("loss", step, value, LOSS_SOURCE))
+            state.values.add_loss(loss, step)
 
     def _on_step(self, optimizer: Any, *_: Any) -> None:
         if first_parameter(optimizer).device.type != "xla":

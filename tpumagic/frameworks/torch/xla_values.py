@@ -1,21 +1,25 @@
 """Reading lazy tensors without changing what torch_xla compiles or runs."""
 
+import re
 import weakref
+from functools import partial
+from traceback import walk_stack
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from tpumagic.frameworks.common.losses import LOSS_NAME
-from tpumagic.frameworks.common.probe import Sink
+from tpumagic.frameworks.common.probe import Lane, Sink
 from tpumagic.frameworks.common.source import local_variables
 from tpumagic.frameworks.torch import xla_hooks
+from tpumagic.frameworks.torch.probe import LOSS_SOURCE
 
 MOST_WAITING = 256
 SEARCHES_FOR_A_COPY = 4
+_STEP_LOSS_NAME = re.compile(r"^loss$|loss_(step|value)|(step|batch)_loss")
 
 
 class _Waiting(NamedTuple):
@@ -24,20 +28,28 @@ class _Waiting(NamedTuple):
     point: Callable[[float], None]
 
 
+class _Copy(NamedTuple):
+    code: CodeType
+    name: str
+    source: str
+
+
 class LazyValues:
     """One lane's tensors that are waiting for a sync."""
 
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+    def __init__(self, sink: Sink, lane: Lane) -> None:
+        self._sink, self._lane = sink, lane
         self._waiting: deque[_Waiting] = deque(maxlen=MOST_WAITING)
         self._searches_left = SEARCHES_FOR_A_COPY
+        self._loss_step = 0
         self._loss_hash: bytes | None = None
-        self._copy_at: tuple[Any, str] | None = None  # the code and name of a variable that holds the loss, detached
+        self._copy: _Copy | None = None
         self.read_any = False
 
-    def add_loss(self, loss: Any, point: Callable[[float], None]) -> None:
+    def add_loss(self, loss: Any, step: int, source: str = LOSS_SOURCE) -> None:
         # Held weakly: a tensor that is alive at the sync becomes one more output of the user's graph.
-        self._waiting.append(_Waiting(weakref.ref(loss), loss._version, point))
+        self._waiting.append(_Waiting(weakref.ref(loss), loss._version, partial(self._lane.point, "loss", step, source=source)))
+        self._loss_step = step
         if self._searches_left and not self.read_any and not xla_hooks.is_computed(loss):
             self._loss_hash = xla_hooks.graph_hash(loss)
 
@@ -46,21 +58,28 @@ class LazyValues:
 
     def before_sync(self, frame: FrameType) -> None:
         """A trainer may have dropped the loss and kept `loss.detach()`."""
-        if self._waiting and self._waiting[-1].tensor() is None and (copy := self._find_copy(frame)) is not None:
-            self._waiting[-1] = _Waiting(weakref.ref(copy), copy._version, self._waiting[-1].point)
+        if not self._waiting or self._waiting[-1].tensor() is not None:
+            return
+        if self._copy is None and self._searches_left:
+            self._searches_left -= 1
+            self._copy = self._find_copy(frame)
+        if copy := self._copy:
+            holder = next((outer for outer, _ in walk_stack(frame) if outer.f_code is copy.code), None)
+            if holder and isinstance(value := local_variables(holder).get(copy.name), torch.Tensor):
+                self.add_loss(value, self._loss_step, copy.source)
 
-    def _find_copy(self, frame: FrameType | None) -> Any:
-        searching = self._copy_at is None and self._searches_left > 0 and self._loss_hash is not None
-        self._searches_left -= searching
-        while frame and (searching or self._copy_at):
-            if self._copy_at and frame.f_code is self._copy_at[0]:
-                return local_variables(frame).get(self._copy_at[1])
-            for name, value in local_variables(frame).items() if searching else ():
-                if LOSS_NAME.search(name) and _is_lazy_scalar(value) and xla_hooks.graph_hash(value) == self._loss_hash:
-                    self._copy_at = frame.f_code, name
-                    return value
-            frame = frame.f_back
-        return None
+    def _find_copy(self, frame: FrameType) -> _Copy | None:
+        """A variable that holds the same graph; else one named as a single step's loss."""
+        named = []
+        for outer, _ in walk_stack(frame):
+            for name, value in local_variables(outer).items():
+                if not _is_lazy_scalar(value):
+                    continue
+                if xla_hooks.graph_hash(value) == self._loss_hash:
+                    return _Copy(outer.f_code, name, LOSS_SOURCE)
+                if _STEP_LOSS_NAME.search(name):
+                    named.append(_Copy(outer.f_code, name, f"the variable `{name}` of {outer.f_code.co_name}()"))
+        return next(iter(named), None)
 
     def read_computed(self) -> None:
         for _ in range(len(self._waiting)):
@@ -76,7 +95,7 @@ class LazyValues:
 
 
 def _is_lazy_scalar(value: Any) -> bool:
-    is_scalar = isinstance(value, torch.Tensor) and value.device.type == "xla" and value.numel() == 1
+    is_scalar = type(value) is torch.Tensor and value.device.type == "xla" and value.numel() == 1
     return is_scalar and not xla_hooks.is_computed(value)
 
 

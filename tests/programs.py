@@ -1,0 +1,134 @@
+"""Small training programs for each framework, from which the finding tests build faulty and healthy cells.
+
+Each defines `new(rate)`, `step(x, y)` and `batches`, with steps of some tens of milliseconds unless made `tiny`.
+"""
+
+DATA = """
+    import concurrent.futures, time
+    import numpy as np
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 256, 32)).astype("float32")
+    Y = (X[..., :1] + 0.5 * rng.normal(size=(40, 256, 1))).astype("float32")
+    batches = list(zip(X, Y))
+
+    def read(index, seconds):
+        time.sleep(seconds)
+        return batches[index]
+
+    def loader(seconds):
+        for index in range(len(batches)):
+            yield read(index, seconds)
+
+    def parallel_loader(seconds):
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            yield from pool.map(read, range(len(batches)), [seconds] * len(batches))
+
+    def score(seconds):
+        until = time.perf_counter() + seconds
+        while time.perf_counter() < until:
+            pass
+
+    STEP_SECONDS = 0.025
+"""
+
+JAX = """
+    import jax, jax.numpy as jnp, optax
+    from known_work import jax_kernel
+    hold, _ = jax_kernel()
+
+    def make(tx, seconds=STEP_SECONDS, loss_of=lambda prediction, y: ((prediction - y) ** 2).mean()):
+        def step(state, batch):
+            x = hold(batch[0] + 0 * state[0][0, 0], seconds) if seconds else batch[0]
+            loss, gradient = jax.value_and_grad(lambda w: loss_of(x @ w, batch[1]))(state[0])
+            updates, inner = tx.update(gradient, state[1])
+            return (optax.apply_updates(state[0], updates), inner), loss
+        w = jnp.zeros((32, 1))
+        return step, (w, tx.init(w))
+
+    def new(rate=0.05, **options):
+        global step, state
+        step, state = make(optax.sgd(rate), **options)
+        step = jax.jit(step)
+"""
+
+TENSORFLOW = """
+    import keras, tensorflow as tf
+    from known_work import tensorflow_kernel
+    hold, _ = tensorflow_kernel()
+
+    def new(rate=0.05, seconds=STEP_SECONDS, loss_of=lambda prediction, y: tf.reduce_mean((prediction - y) ** 2), **jit):
+        global step, eager_step
+        layer, optimizer = keras.layers.Dense(1, kernel_initializer="zeros"), keras.optimizers.SGD(rate)
+        layer.build((None, 32))
+        optimizer.build(layer.trainable_weights)
+
+        def eager_step(batch, scale=1.0):
+            with tf.GradientTape() as tape:
+                loss = scale * loss_of(layer(hold(batch[0], seconds) if seconds else batch[0]), batch[1])
+            optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
+            return loss
+        step = tf.function(eager_step, **jit)
+"""
+
+KERAS = """
+    import keras, known_work
+    on_jax = keras.backend.backend() == "jax"
+    hold, _ = known_work.jax_kernel() if on_jax else known_work.tensorflow_kernel()
+    rows, targets = X.reshape(-1, 32), Y.reshape(-1, 1)
+
+    class Held(keras.layers.Layer):
+        def call(self, x):
+            return x + 1e-9 * hold(x, STEP_SECONDS)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    def new(rate=0.05, tiny=False, loss="mse", activation=None, **options):
+        global model
+        last = keras.layers.Dense(1, activation, kernel_initializer="zeros")
+        model = keras.Sequential([keras.Input((32,)), last, *([] if tiny else [Held()])])
+        model.compile(keras.optimizers.SGD(rate), loss, jit_compile=on_jax, **options)
+
+    def fit(*data, **options):
+        return model.fit(*(data or (rows, targets)), **{"batch_size": None if len(data) == 1 else 256, **options}, verbose=0, shuffle=False)
+
+    def after_each_batch(work, async_safe=False):
+        class Scorer(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                work()
+        Scorer.async_safe = async_safe
+        return [Scorer()]
+"""
+
+TORCH_XLA = """
+    import torch, torch_xla
+    device = torch_xla.device()
+    mixer = (torch.randn(768, 768) / 28).to(device)
+
+    def new(rate=0.05, on=device, tiny=False, loss_of=torch.nn.functional.mse_loss):
+        global layer, optimizer, step
+        layer = torch.nn.Linear(32, 1).to(on)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=rate)
+
+        def step(batch, sync=True):
+            x, y = (torch.from_numpy(array).to(on) for array in batch)
+            if not tiny:
+                x = x + 1e-9 * (x.repeat(8, 24) @ mixer @ mixer).mean()
+            optimizer.zero_grad()
+            loss = loss_of(layer(x), y)
+            loss.backward()
+            optimizer.step()
+            if sync:
+                torch_xla.sync()
+            return loss
+        torch_xla.sync(wait=True)
+"""
+
+PROGRAMS = {
+    "jax": (JAX, ("jax", "optax")),
+    "tensorflow": (TENSORFLOW, ("tensorflow", "keras")),
+    "keras-jax": (KERAS, ("keras", "jax")),
+    "keras-tensorflow": (KERAS, ("keras", "tensorflow")),
+    "torch_xla": (TORCH_XLA, ("torch_xla",)),
+}

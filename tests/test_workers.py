@@ -1,0 +1,257 @@
+"""Forked workers, the libraries that start them, and a two-host job on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from kernels import Kernel, codes
+
+import tpumagic
+
+PRELUDE = """
+    import os, signal, time, torch, torch_xla
+    from torch import nn
+
+    X = torch.randn(32, 16, generator=torch.Generator().manual_seed(0))
+
+    def batches(count, delay):
+        for _ in range(count):
+            time.sleep(delay)
+            yield X
+
+    def train(index, count=30, delays=(0, 0), then=None):
+        device = torch_xla.device()
+        model = nn.Linear(16, 1).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for step, x in enumerate(batches(count, delays[index])):
+            optimizer.zero_grad()
+            loss = model(x.to(device)).square().mean()
+            loss.backward()
+            optimizer.step()
+            torch_xla.sync()
+            if then:
+                then(index, step, model)
+"""
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    with Kernel(cwd=folder, env={"TMPDIR": str(folder)}) as started:
+        started.run("%tpu_setup torch --spawn --emulate 2")
+        started.run(PRELUDE)
+        yield started
+        assert not started.value("torch_xla._XLAC._xla_runtime_is_initialized()")
+        assert not list(folder.glob("tpumagic-*"))
+
+
+@pytest.mark.needs("torch_xla")
+class TestTorchXla:
+    @pytest.mark.parametrize("launch", ["launch(train, 30, (0.03, 0.03))", "torch_xla.launch(train, (30, (0.03, 0.03)), 'fork')"])
+    def test_one_report_for_all_devices(self, kernel, launch):
+        report = kernel.profile(launch)
+        assert (report.steps, report.devices_used, report.devices_available) == (30, 2, 2)
+        assert [device.name for device in report.devices] == ["CPU:0", "CPU:1"]
+        assert all(0 < device.busy_fraction < 0.5 for device in report.devices)
+        assert report.series["loss"].steps == list(range(1, 31))
+        assert report.series["loss"].values[-1] < report.series["loss"].values[0] / 2
+        assert report.series["learning_rate"].values == [0.05] * 30
+        assert (codes(report), report.findings[0].line) == (["input-bound"], 2)
+        assert "for step, x in enumerate(batches(" in report.findings[0].message
+
+    def test_the_slow_device_is_named(self, kernel):
+        report = kernel.profile("launch(train, 30, (0, 0.04))")
+        assert codes(report)[0] == "straggler"
+        assert "wait for CPU:1" in report.findings[0].message
+        assert "straggler" not in codes(kernel.profile("launch(train, 30, (0.01, 0.01))"))
+
+    def test_two_launches_in_a_cell_add_up(self, kernel):
+        report = kernel.profile("launch(train, 12)\nlaunch(train, 8)")
+        assert (report.steps, report.devices_used) == (20, 2)
+        assert report.series["loss"].steps == list(range(1, 21))
+
+    def test_the_panel_is_live_and_the_channel_private(self, kernel):
+        kernel.run("""
+            import glob, stat, tempfile
+            def look(index, step, model):
+                if step == 5:
+                    folder, = glob.glob(tempfile.gettempdir() + "/tpumagic-*")
+                    assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
+        """)
+        output = kernel.run("%%tpu_profile --panel html\nlaunch(train, 100, (0.03, 0.03), look)")
+        assert any("CPU:1" in frame for frame in output.shown("text/html")[:-1])
+
+    def test_a_killed_worker_is_named_in_a_partial_report(self, kernel):
+        kernel.run("def die(index, step, model):\n    if step == 60: os.kill(os.getpid(), signal.SIGKILL)")
+        report = kernel.profile("launch(train, 100, (0.03, 0.03), die)", fails=True)
+        assert report.status == "failed"
+        assert 0 < report.steps <= 62
+        assert "was killed by SIGKILL" in report.findings[0].message
+        assert "CPU:" in report.findings[0].message
+
+    def test_a_full_channel_drops_samples_and_says_so(self, kernel):
+        kernel.run("""
+            def fill(index, step, model):
+                from tpumagic.profiler import workers
+                global write
+                def full(*_):
+                    raise OSError(28, "No space left on device")
+                if index == 0 and step == 0:
+                    write, workers.write_atomically = workers.write_atomically, full
+                if index == 0 and step == 45:
+                    workers.write_atomically = write
+        """)
+        report = kernel.profile("launch(train, 50, (0.03, 0.03), fill)")
+        assert report.steps == 50
+        assert "A worker dropped some of its samples: No space left on device." in report.notes
+
+    def test_stopping(self, kernel):
+        report = kernel.profile("launch(train, 10**6)", "--steps 15")
+        assert (report.status, report.steps) == ("stopped", 15)
+        kernel.run("def spoil(index, step, model):\n    if (index, step) == (1, 5): model.bias.data += float('nan')")
+        report = kernel.profile("launch(train, 10**6, (0.01, 0.01), spoil)", "--stop-on-nan", fails=True)
+        assert (report.status, codes(report)[0]) == ("stopped", "loss-nan")
+
+    def test_a_process_for_each_device(self, kernel):
+        kernel.run("""
+            import multiprocessing
+            def alone(index):
+                os.environ["CPU_NUM_DEVICES"] = "1"
+                train(0, 25, (0.04 if index == 2 else 0.005,))
+        """)
+        report = kernel.profile("""
+            workers = [multiprocessing.get_context("fork").Process(target=alone, args=(i,)) for i in range(3)]
+            for worker in workers: worker.start()
+            for worker in workers: worker.join()
+        """)
+        assert (report.steps, report.devices_used, codes(report)[0]) == (25, 3, "straggler")
+
+    def test_spawned_workers_are_reported_as_unseen(self, kernel):
+        report = kernel.profile("""
+            import multiprocessing
+            worker = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(0,))
+            worker.start()
+            worker.join()
+        """)
+        assert report.idle_fraction is None
+        assert any("cannot be seen" in note for note in report.notes)
+
+
+LIBRARIES = {
+    "accelerate": """
+        from accelerate import Accelerator, notebook_launcher
+
+        def train():
+            accelerator = Accelerator()
+            model = nn.Linear(16, 1)
+            model, optimizer, loader = accelerator.prepare(
+                model, torch.optim.SGD(model.parameters(), 0.05), torch.utils.data.DataLoader(X, 8)
+            )
+            for x in loader:
+                optimizer.zero_grad()
+                loss = model(x).square().mean()
+                accelerator.backward(loss)
+                optimizer.step()
+
+        run = lambda: notebook_launcher(train)
+    """,
+    "transformers": """
+        from transformers import Trainer, TrainingArguments
+
+        class Model(nn.Linear):
+            def forward(self, x):
+                return {"loss": super().forward(x).square().mean()}
+
+        def train(index):
+            arguments = TrainingArguments(
+                "out", per_device_train_batch_size=8, num_train_epochs=1, learning_rate=0.05, optim="sgd",
+                lr_scheduler_type="constant", report_to=[], save_strategy="no", disable_tqdm=True,
+            )
+            Trainer(Model(16, 1), arguments, train_dataset=[{"x": x} for x in X]).train()
+
+        run = lambda: torch_xla.launch(train, start_method="fork")
+    """,
+    "lightning": """
+        import lightning
+        from torch_xla._internal import tpu
+
+        tpu.num_available_devices = lambda: 1  # Lightning counts chips
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(16, 1)
+            def training_step(self, x):
+                return self.layer(x).square().mean()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.05)
+
+        trainer = lightning.Trainer(
+            accelerator="tpu", devices=1, max_epochs=1, logger=False, enable_checkpointing=False
+        )
+        run = lambda: trainer.fit(Model(), torch.utils.data.DataLoader(X, 8))
+    """,
+}
+
+
+@pytest.mark.parametrize("library", [pytest.param(name, marks=pytest.mark.needs("torch_xla", name)) for name in LIBRARIES])
+def test_libraries(tmp_path, library):
+    # The last two make accelerate take its path for Kaggle's TPU, which forks through torch_xla.
+    env = {"CPU_NUM_DEVICES": "1", "HF_HUB_OFFLINE": "1", "KAGGLE_KERNEL_RUN_TYPE": "Interactive", "TPU_NAME": "local"}
+    with Kernel(cwd=tmp_path, env=env) as kernel:
+        kernel.run("import torch, torch_xla\nfrom torch import nn\nX = torch.randn(160, 16)")
+        kernel.run(LIBRARIES[library])
+        report = kernel.profile("run()")
+    assert (report.steps, report.environment.framework) == (20, "torch_xla")
+    assert report.idle_fraction is not None
+    assert report.series["learning_rate"].values == [0.05] * 20
+    assert report.series["loss"].steps == list(range(1, 21))
+
+
+HOST = """
+    import sys, time, jax, numpy as np, tpumagic
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    address, rank = sys.argv[1], int(sys.argv[2])
+    jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    place = lambda spec, array: jax.make_array_from_process_local_data(NamedSharding(mesh, spec), array)
+    w, x = place(PartitionSpec(), np.ones((8, 8), "float32")), place(PartitionSpec("data"), np.ones((4, 8), "float32"))
+
+    @jax.jit
+    def step(w, x):
+        loss, gradient = jax.value_and_grad(lambda w: ((x @ w) ** 2).mean())(w)
+        return w - 0.01 * gradient, loss
+
+    step(w, x)[1].block_until_ready()
+    with tpumagic.profile(save="job.json", quiet=True):
+        for _ in range(30):
+            time.sleep(0.04 * rank)
+            w, loss = step(w, x)
+"""
+
+
+@pytest.mark.needs("jax")
+def test_a_two_host_job_names_its_slow_host(tmp_path):
+    (tmp_path / "host.py").write_text(textwrap.dedent(HOST))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    hosts = [subprocess.Popen([sys.executable, "host.py", address, rank], cwd=tmp_path, env=env) for rank in "01"]
+    try:
+        assert [host.wait(120) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+    files = sorted(tmp_path.glob("*.json"))
+    assert [file.name for file in files] == ["job.host0.json", "job.host1.json"]
+    job = tpumagic.load_report(*files)
+    assert (job.steps, job.devices_used, len(job.devices)) == (30, 2, 2)
+    assert codes(job)[0] == "straggler"
+    assert "wait for host 1" in job.findings[0].message
+    with Kernel(cwd=tmp_path) as kernel:
+        assert "wait for host 1" in kernel.run("%tpu_report job.host0.json job.host1.json").text
+        assert "not from different hosts" in kernel.attempt("%tpu_report job.host0.json job.host0.json").error
