@@ -71,14 +71,18 @@ def measure(framework):
         errors = [100 * (idle - truth) for idle in (report.idle_fraction, sum(waits) / report.wall_seconds, traced)]
         missed |= abs(errors[0]) > target
         trace = f"{errors[2]:+.1f}" if log else "(truth)"
-        print(f"| {framework} | {name} | {100 * truth:.1f} | {errors[0]:+.1f} | {errors[1]:+.1f} | {trace} |", flush=True)
+        print(
+            f"| {framework} | {name} | {100 * truth:.1f} | {errors[0]:+.1f} | {errors[1]:+.1f} | {trace} |", flush=True
+        )
     return missed
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         sys.exit(measure(sys.argv[2]))
-    print("| Framework | Loop | True idle (%) | tpumagic | Host timer | Profiler |\n|---|---|---|---|---|---|", flush=True)
+    print(
+        "| Framework | Loop | True idle (%) | tpumagic | Host timer | Profiler |\n|---|---|---|---|---|---|", flush=True
+    )
     codes = [
         subprocess.run(
             [sys.executable, __file__, "--child", framework],

@@ -1,10 +1,13 @@
 """Small training programs for each framework, from which the finding tests build faulty and healthy cells.
 
-Each defines `new(rate)`, `step(x, y)` and `batches`, with steps of some tens of milliseconds unless made `tiny`.
+Each defines `new(rate)`, a `step` or a `fit`, and `batches`, with steps of some tens of milliseconds unless made `tiny`.
 """
 
-DATA = """
-    import concurrent.futures, time
+from pathlib import Path
+
+DATA = f"""
+    import concurrent.futures, sys, time
+    sys.path.append({str(Path(__file__).parent)!r})
     import numpy as np
 
     rng = np.random.default_rng(0)

@@ -1,6 +1,5 @@
 """Faulty cells get the right top finding on the right line, the fix removes it, and healthy cells get none."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -19,7 +18,7 @@ class Case(NamedTuple):
     fixed_cell: str | None = None
 
 
-def loop_cases(call):
+def loop_cases(call, hidden_loader="loader(0.008)"):
     """For frameworks with a loop of the user's; `call` is the statement that trains on `batch`."""
     plain = f"for batch in batches:\n    {call}"
     yield Case(
@@ -34,9 +33,15 @@ def loop_cases(call):
         "pass\ntrain(1)", 3, "in score()", fixed_cell="train(50)",
     )  # fmt: skip
     yield Case("loss-diverging", "new(1.2)", plain)
-    yield Case("loss-nan", "new()", f"for i, (x, y) in enumerate(batches[:12]):\n    batch = x, y / np.float32(i < 8)\n    {call}", 4, "step 9")
-    yield Case("loss-zero", "new(loss_of=lambda p, y: ((p - p) ** 2).sum())", plain.replace("batches", "batches[:12]"))
-    yield Case(None, "new()", f"for batch in loader(0.008):\n    {call}")
+    yield Case(
+        "loss-nan",
+        "new()",
+        f"for i, (x, y) in enumerate(batches[:12]):\n    batch = x, y / np.float32(i < 8)\n    {call}",
+        4,
+        "step 9",
+    )
+    yield Case("loss-zero", "new(loss_of=lambda p, y: (p - p)[0, 0])", plain.replace("batches", "batches[:12]"))
+    yield Case(None, "new()", f"for batch in {hidden_loader}:\n    {call}")
     yield Case(
         None, "new()",
         f"for epoch in range(2):\n    for batch in [*batches[:30], (X[0, :100], Y[0, :100])]:\n        {call}\n"
@@ -88,7 +93,7 @@ CASES = {
         sync_case(JAX_CALL, "np.asarray(loss)"),
         shape_case(JAX_CALL, "`batch[0]` changed shape from (106, 32) to (107, 32)"),
         Case(
-            "recompilation", "new()", f"for batch in batches[:8]:\n    new_step = jax.jit(make(optax.sgd(0.1))[0])\n"
+            "recompilation", "new()", "for batch in batches[:8]:\n    new_step = jax.jit(make(optax.sgd(0.1))[0])\n"
             "    state, loss = new_step(state, batch)", 4, "a new function",
         ),
         Case(
@@ -110,7 +115,7 @@ CASES = {
         Case(None, "new(0.3)", f"for x, _ in batches * 2:\n    batch = x, x[:, :1]\n    {JAX_CALL}"),
     ],
     "tensorflow": [
-        *loop_cases(CALL),
+        *loop_cases(CALL, "tf.data.Dataset.from_generator(lambda: loader(0.008), ('float32',) * 2, ([256, 32], [256, 1])).prefetch(2)"),
         shape_case(CALL, "`batch[0]` changed shape"),
         shape_case(CALL, "`batch[0]` changed shape", "new(seconds=0, jit_compile=True, reduce_retracing=True)"),
         Case(
@@ -132,7 +137,6 @@ CASES = {
         ),
         Case("recompilation", "new()", f"fit(batch for batch in {RAGGED})", 2, "changed shape"),
     ],
-    # Keras on TensorFlow fetches each batch before its step, so only a prefetch hides a loader.
     "keras-tensorflow": KERAS_CASES,
     "torch_xla": [
         *loop_cases(CALL),
@@ -172,7 +176,7 @@ def kernel_for(tmp_path_factory):
     def get(framework):
         if framework not in running:
             close()
-            env = {"KERAS_BACKEND": "jax" if "jax" in framework else "tensorflow", "PYTHONPATH": str(Path(__file__).parent)}
+            env = {"KERAS_BACKEND": "jax" if "jax" in framework else "tensorflow"}
             running[framework] = Kernel(cwd=tmp_path_factory.mktemp(framework), env=env)
             running[framework].run(DATA + PROGRAMS[framework][0])
         return running[framework]
@@ -184,7 +188,9 @@ def kernel_for(tmp_path_factory):
 @pytest.mark.parametrize(
     ("framework", "case"),
     [
-        pytest.param(name, case, id=f"{name}-{case.code or 'healthy'}-{index}", marks=pytest.mark.needs(*PROGRAMS[name][1]))
+        pytest.param(
+            name, case, id=f"{name}-{case.code or 'healthy'}-{index}", marks=pytest.mark.needs(*PROGRAMS[name][1])
+        )
         for name, cases in CASES.items()
         for index, case in enumerate(cases)
     ],
@@ -275,7 +281,7 @@ def test_placement_under_a_tensorflow_strategy(tmp_path):
 
 @pytest.mark.needs("jax", "optax")
 def test_placement_under_a_jax_mesh(tmp_path):
-    with Kernel(cwd=tmp_path, env={"PYTHONPATH": str(Path(__file__).parent)}) as kernel:
+    with Kernel(cwd=tmp_path) as kernel:
         kernel.run("%tpu_setup jax --emulate 4")
         kernel.run(DATA + PROGRAMS["jax"][0] + "    new(seconds=0)")
         loop = "for batch in batches:\n    state, loss = jax.block_until_ready(step(state, jax.device_put(batch, {})))"
@@ -283,7 +289,9 @@ def test_placement_under_a_jax_mesh(tmp_path):
         kernel.run("state = jax.device_put(state, replicated)")
         repeated, sharded = (kernel.profile(loop.format(where)) for where in ("replicated", "data_sharding"))
         uneven = kernel.profile("jax.device_put(X[0, :254], data_sharding)", fails=True)
-    messages = [next((f.message for f in r.findings if f.code == "single-replica"), None) for r in (alone, repeated, sharded)]
+    messages = [
+        next((f.message for f in r.findings if f.code == "single-replica"), None) for r in (alone, repeated, sharded)
+    ]
     assert "1 of 4 devices" in messages[0]
     assert "not sharded" in messages[1]
     assert (messages[2], sharded.devices_used) == (None, 4)

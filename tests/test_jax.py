@@ -126,7 +126,9 @@ def test_scan_counts_each_step_whatever_its_length(kernel):
 
 
 def test_repeat_on_device_with_state_that_is_not_on_the_device_yet(kernel):
-    kernel.run("run, carry = tpumagic.repeat_on_device(body, steps=10), jax.tree.map(np.asarray, (fresh(), tx.init(fresh())))")
+    kernel.run(
+        "run, carry = tpumagic.repeat_on_device(body, steps=10), jax.tree.map(np.asarray, (fresh(), tx.init(fresh())))"
+    )
     report = kernel.profile("""
         iterator = iter(batches)
         for _ in range(3):
@@ -214,13 +216,18 @@ def test_accumulated_gradients_count_as_one_step(kernel):
     [
         ("optax.inject_hyperparams(optax.adamw)(learning_rate=schedule)", "expected_rates[:24]"),
         ("optax.inject_hyperparams(optax.sgd)(learning_rate=0.25)", "[0.25] * 24"),
-        ("optax.chain(optax.clip(1), optax.scale_by_schedule(schedule), optax.scale(-2))", "[2 * r for r in expected_rates[:24]]"),
+        (
+            "optax.chain(optax.clip(1), optax.scale_by_schedule(schedule), optax.scale(-2))",
+            "[2 * r for r in expected_rates[:24]]",
+        ),
         ("optax.sgd(optax.piecewise_constant_schedule(0.1, {10: 0.5}))", "[0.1] * 10 + [0.05] * 14"),
         ("optax.sgd(lambda count: jnp.arange(30.0)[count] / 100)", "[n / 100 for n in range(24)]"),
     ],
 )
 def test_optax_rates(kernel, optimizer, rates):
-    kernel.run(f"other = {optimizer}\nother_step, params, state = jax.jit(make_step(other)), fresh(), other.init(fresh())")
+    kernel.run(
+        f"other = {optimizer}\nother_step, params, state = jax.jit(make_step(other)), fresh(), other.init(fresh())"
+    )
     report = kernel.profile(LOOP.format("other_step"))
     assert report.series["learning_rate"].values == approx(kernel.value(rates), rel=1e-5)
     assert "intended_learning_rate" not in report.series
@@ -287,7 +294,8 @@ def test_stop_on_nan_stops_run_all_and_keeps_the_state(kernel):
 
 def test_debug_nans_still_works_and_is_left_as_it_was(kernel):
     report = kernel.profile(
-        RESET + "with jax.debug_nans(True):\n    for x in X[0], X[1], X[2] * np.nan:\n        params, state, _ = step(params, state, x, Y[0])",
+        RESET
+        + "with jax.debug_nans(True):\n    for x in X[0], X[1], X[2] * np.nan:\n        params, state, _ = step(params, state, x, Y[0])",
         fails=True,
     )
     assert report.error.startswith("FloatingPointError")
@@ -329,7 +337,9 @@ def test_jax_imported_inside_the_cell(tmp_path):
 
 
 def test_a_missing_hook_is_a_note_and_the_rest_is_measured(kernel):
-    kernel.run("listen = jax.monitoring.register_event_time_span_listener\ndel jax.monitoring.register_event_time_span_listener")
+    kernel.run(
+        "listen = jax.monitoring.register_event_time_span_listener\ndel jax.monitoring.register_event_time_span_listener"
+    )
     kernel.run("%%tpu_profile -q\n" + RESET + LOOP.format("step"))
     kernel.run("jax.monitoring.register_event_time_span_listener = listen")
     report = kernel.last_report

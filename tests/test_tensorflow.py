@@ -53,7 +53,9 @@ def test_a_function_traced_earlier_is_followed_without_a_trace_or_a_changed_bit(
     kernel.run("for variable in (*layer.weights, optimizer.iterations): variable.assign(variable * 0)")
     report = kernel.profile("for batch in dataset:\n    loss = step(batch)")
     assert_followed(kernel, report)
-    assert kernel.value("[step.experimental_get_tracing_count(), layer.kernel.numpy().tobytes() == expected_bytes]") == [1, True]
+    assert kernel.value(
+        "[step.experimental_get_tracing_count(), layer.kernel.numpy().tobytes() == expected_bytes]"
+    ) == [1, True]
     assert (report.environment.framework, report.environment.global_batch) == ("TensorFlow", 32)
 
 
@@ -65,7 +67,9 @@ def test_plain_loops(kernel, wrap):
 
 def test_asynchronous_eager_mode(kernel):
     kernel.run("step = tf.function(build()[2])\nbatches = list(dataset)")
-    report = kernel.profile("with tf.experimental.async_scope():\n    for batch in batches:\n        loss = step(batch)")
+    report = kernel.profile(
+        "with tf.experimental.async_scope():\n    for batch in batches:\n        loss = step(batch)"
+    )
     assert_followed(kernel, report)
 
 

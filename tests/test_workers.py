@@ -50,7 +50,9 @@ def kernel(tmp_path_factory):
 
 @pytest.mark.needs("torch_xla")
 class TestTorchXla:
-    @pytest.mark.parametrize("launch", ["launch(train, 30, (0.03, 0.03))", "torch_xla.launch(train, (30, (0.03, 0.03)), 'fork')"])
+    @pytest.mark.parametrize(
+        "launch", ["launch(train, 30, (0.03, 0.03))", "torch_xla.launch(train, (30, (0.03, 0.03)), 'fork')"]
+    )
     def test_one_report_for_all_devices(self, kernel, launch):
         report = kernel.profile(launch)
         assert (report.steps, report.devices_used, report.devices_available) == (30, 2, 2)
@@ -197,7 +199,9 @@ LIBRARIES = {
 }
 
 
-@pytest.mark.parametrize("library", [pytest.param(name, marks=pytest.mark.needs("torch_xla", name)) for name in LIBRARIES])
+@pytest.mark.parametrize(
+    "library", [pytest.param(name, marks=pytest.mark.needs("torch_xla", name)) for name in LIBRARIES]
+)
 def test_libraries(tmp_path, library):
     # The last two make accelerate take its path for Kaggle's TPU, which forks through torch_xla.
     env = {"CPU_NUM_DEVICES": "1", "HF_HUB_OFFLINE": "1", "KAGGLE_KERNEL_RUN_TYPE": "Interactive", "TPU_NAME": "local"}

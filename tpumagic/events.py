@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+# A watching thread cannot time a shorter call: its own wait for the GIL is as long.
+UNTIMED_CALL_SECONDS = 0.0005
+
 HostCause = Literal["input", "sync", "dispatch", "host"]
 DeviceKind = Literal["TPU", "GPU", "CPU"]
 IdleBound = Literal["lower", "upper"]

@@ -15,12 +15,13 @@ from tpumagic.timeline import IdleShare
 NOTE_SHARE, WARNING_SHARE, DISPATCH_WARNING_SHARE = 0.10, 0.15, 0.20
 # Checkpoints and validation are rare and long. They are a fault only when they take most of the run.
 OCCASIONAL_WARNING_SHARE = 0.5
-FEWEST_NOTE_SECONDS, FEWEST_WARNING_SECONDS = 1.0, 0.02
+FEWEST_NOTE_SECONDS, FEWEST_WARNING_SECONDS = 1.0, 0.05
 # Even a cached batch or an empty loop body costs this much Python. No faster loader helps; fewer calls do.
 PER_CALL_FLOOR_SECONDS = 0.0005
 SMALL_PER_CALL_SECONDS = 0.002
 TARGET_DISPATCH_SHARE = 0.05
-MOST_STEPS_PER_CALL = 256
+# From the first of these on, most of what fewer calls can give has been had.
+FUSED_STEPS_PER_CALL, MOST_STEPS_PER_CALL = 8, 256
 FEWEST_EAGER_GAPS = 1000
 
 
@@ -44,7 +45,7 @@ def _is_call_cost(record: Record, cause: str) -> bool:
     if record.facts.runs_on_host:
         return False
     seconds = _total(_regular(record, cause))
-    per_call = seconds / (_calls(record) or math.inf)
+    per_call = seconds / (record.facts.steps or record.facts.calls or math.inf)
     return per_call < PER_CALL_FLOOR_SECONDS or (
         per_call < SMALL_PER_CALL_SECONDS and seconds < 2 * record.report.breakdown["dispatch"]
     )
@@ -131,7 +132,8 @@ def dispatch_bound(record: Record) -> Finding | None:
         causes.append("sync")
     shares = [share for cause in set(causes) for share in _regular(record, cause)]
     seconds = _total(shares)
-    if not (severity := _severity(record, seconds, DISPATCH_WARNING_SHARE)):
+    already_fused = facts.steps_per_call >= FUSED_STEPS_PER_CALL
+    if not (severity := _severity(record, seconds, math.inf if already_fused else DISPATCH_WARNING_SHARE)):
         return None
     site = facts.step_site or _costliest(shares)
     busy_seconds = record.report.breakdown["busy"]
@@ -141,7 +143,9 @@ def dispatch_bound(record: Record) -> Finding | None:
             "dispatch-bound", severity, message, "Put the whole step under @jax.jit.", line_of(site), seconds
         )
     needed = facts.steps_per_call * seconds / max(TARGET_DISPATCH_SHARE * busy_seconds, 1e-9)
-    steps = min(2 ** math.ceil(math.log2(max(needed, 2))), max(MOST_STEPS_PER_CALL, 2 * facts.steps_per_call))
+    steps = min(
+        2 ** math.ceil(math.log2(max(needed, FUSED_STEPS_PER_CALL))), max(MOST_STEPS_PER_CALL, 2 * facts.steps_per_call)
+    )
     if facts.epochs and facts.steps:  # Keras cannot run past the end of an epoch in one call
         steps = min(steps, max(2, facts.steps // facts.epochs))
     cure = fix("dispatch-bound", facts).format(steps=steps)

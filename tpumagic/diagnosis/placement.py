@@ -37,8 +37,10 @@ def single_replica(record: Record) -> Finding | None:
         message = f"The model trained on 1 of {available} devices."
         if facts.framework in ("tensorflow", "keras-tensorflow"):
             message += " Its variables were made outside the strategy's scope."
-    seconds = record.report.breakdown["busy"] * (1 - 1 / available)
-    message += f" With each taking a share: at best {record.gain(seconds)}."
+    seconds = record.steady_seconds * (1 - 1 / available)
+    message += (
+        f" With each taking a share, and a batch {available} times as large, it could be up to {available}x faster."
+    )
     return Finding("single-replica", "warning", message, fix("single-replica", facts), record.step_line, seconds)
 
 

@@ -29,7 +29,7 @@ class Record:
     facts: Facts = field(default_factory=Facts)
     shares: list[IdleShare] = field(default_factory=list)
     recompiles: list[Recompiles] = field(default_factory=list)
-    compiled_here: bool = False  # so the model is probably new
+    compiled_here: bool = False
     memory: list[Memory] = field(default_factory=list)
     sampled_seconds: dict[Site, float] = field(default_factory=dict)  # busy or idle
     chip: Chip | None = None
@@ -43,6 +43,11 @@ class Record:
         return self.report.wall_seconds - self.report.breakdown["startup"]
 
     @property
+    def model_is_new(self) -> bool:
+        """As far as can be told: a step that was compiled in an earlier cell has trained before."""
+        return self.compiled_here or self.facts.runs_on_host
+
+    @property
     def device(self) -> str:
         return "TPU" if self.facts.device_kind == "TPU" else "device"
 
@@ -53,7 +58,8 @@ class Record:
     def gain(self, seconds_lost: float) -> str:
         """Such as "about 1.3x faster"."""
         remaining = 1 - seconds_lost / max(self.steady_seconds, 1e-9)
-        return f"about {1 / remaining:.1f}x faster" if remaining > 0.05 else "many times faster"
+        about = {"lower": "at least", "upper": "up to", None: "about"}[self.report.idle_bound]
+        return f"{about} {1 / remaining:.1f}x faster" if remaining > 0.05 else "many times faster"
 
 
 def at(site: Site | None) -> str:

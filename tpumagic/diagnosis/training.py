@@ -11,7 +11,7 @@ from tpumagic.report import Finding
 ZERO_LOSS = 1e-6  # Keras clips probabilities at 1e-7, so a loss of exactly nothing reads as about that
 COLLAPSE_STEPS, COLLAPSE_RATIO = 3, 1e-4
 # An untrained yes-or-no classifier starts near ln 2. No real task lets it lose 99% of that in ten steps.
-BINARY_START, BINARY_COLLAPSE_STEPS, BINARY_COLLAPSE_RATIO = (0.5, 0.9), 10, 0.01
+BINARY_START, BINARY_COLLAPSE_STEPS, BINARY_COLLAPSE_RATIO = (0.62, 0.78), 10, 0.01
 DIVERGED_OVER_START, DIVERGED_OVER_BEST = 2, 3
 FEWEST_FLAT_STEPS, FLAT_CHANGE, FLAT_CHANGE_AT_MOST = 50, 0.01, 0.05
 RATES_DIFFER = 0.01
@@ -54,13 +54,16 @@ def loss_zero(record: Record) -> Finding | None:
 
     def stays_below(limit: float, from_step: int) -> bool:
         later = [abs(value) for step, value in zip(steps, values, strict=True) if step >= from_step]
-        return len(later) >= 5 and median(later[:5]) <= limit and median(later) <= limit
+        return len(later) >= 5 and later[0] <= limit and median(later) <= limit
 
+    # A loss that converged in an earlier cell is tiny too, but still moves. One that converges now goes on falling.
+    is_binary = BINARY_START[0] <= start <= BINARY_START[1] and not 0 < abs(values[-1]) < ZERO_LOSS / 1000
     if stays_below(ZERO_LOSS, 0):
+        if not record.model_is_new and len(set(values)) > len(values) / 2:
+            return None
         message = "The loss has been zero from the first step, so there is nothing to learn from."
     elif stays_below(COLLAPSE_RATIO * start, COLLAPSE_STEPS) or (
-        BINARY_START[0] <= start <= BINARY_START[1]
-        and stays_below(BINARY_COLLAPSE_RATIO * start, BINARY_COLLAPSE_STEPS)
+        is_binary and stays_below(BINARY_COLLAPSE_RATIO * start, BINARY_COLLAPSE_STEPS)
     ):
         message = f"The loss fell at once from {start:.3g} to about {abs(median(values)):.1g}, too fast to be learning."
     else:
@@ -101,11 +104,10 @@ def loss_flat(record: Record) -> Finding | None:
         return None
     message = f"The loss stayed at about {fmean(late):.3g} for {_curve(record, 'loss')[0][-1]:,} steps."
     cure = "Check that the optimizer holds this model's weights, that labels match their rows, and the rate's size."
-    # A step that was compiled earlier has probably trained before, and may simply have converged.
-    is_new = record.compiled_here or record.facts.runs_on_host
+    # A model that has trained before may simply have converged.
     return Finding(
         "loss-flat",
-        "warning" if is_new and record.report.status != "running" else "note",
+        "warning" if record.model_is_new and record.report.status != "running" else "note",
         message,
         cure,
         record.step_line,
@@ -126,7 +128,9 @@ def lr_frozen(record: Record) -> Finding | None:
         step, rate, meant = pairs[-1]
         evidence = f"At step {step:,} the step applied {rate:.3g}, while your code gave {meant:.3g}"
     elif record.facts.frozen_rate and len(set(applied.values())) <= 1 + sum(each.count for each in record.recompiles):
-        evidence = record.facts.frozen_rate + (f", but every step applied {held:.3g}" if is_flat and held is not None else "")
+        evidence = record.facts.frozen_rate + (
+            f", but every step applied {held:.3g}" if is_flat and held is not None else ""
+        )
     else:
         return None
     message = f"The learning rate was read once, when the step was traced. {evidence}."

@@ -7,7 +7,19 @@ from tpumagic.curves import Curve
 from tpumagic.diagnosis.graphs import FEWEST_RECOMPILES
 from tpumagic.diagnosis.idle import NOTE_SHARE
 from tpumagic.diagnosis.record import Recompiles, Record
-from tpumagic.events import Busy, Compile, Event, Facts, IdleBound, Memory, Pause, Points, Sample, Site
+from tpumagic.events import (
+    UNTIMED_CALL_SECONDS,
+    Busy,
+    Compile,
+    Event,
+    Facts,
+    IdleBound,
+    Memory,
+    Pause,
+    Points,
+    Sample,
+    Site,
+)
 from tpumagic.frameworks.common.probe import Lane
 from tpumagic.frameworks.common.shield import Shield
 from tpumagic.frameworks.common.stacks import StackReader
@@ -181,10 +193,8 @@ def _bound(facts: Facts, summary: Summary) -> tuple[IdleBound | None, list[str]]
     call_seconds = summary.breakdown["busy"] / max(facts.calls, 1)
     if not facts.calls or call_seconds >= SHORT_CALL_SECONDS.get(facts.framework or "", 0):
         return None, []
-    if facts.framework in ("jax", "keras-jax") and facts.device_kind == "CPU" and call_seconds < 0.0005:
-        return "upper", [
-            "JAX runs programs this small inside the call, where they look idle: idle time is an upper bound."
-        ]
+    if facts.framework in ("jax", "keras-jax") and call_seconds < UNTIMED_CALL_SECONDS:
+        return "upper", ["Calls were too short to time, and count as no work: idle time is an upper bound."]
     return "lower", [f"Calls took {1000 * call_seconds:.2g} ms, too short to time closely: idle time is a lower bound."]
 
 

@@ -4,9 +4,9 @@ import gc
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
-from types import FrameType
 
 from tpumagic.frameworks.common.probe import Lane
 from tpumagic.frameworks.common.stacks import StackReader
@@ -29,7 +29,7 @@ class Sampler:
             if self._running.acquire(timeout=period * (0.5 + jitter())):
                 return
             now = perf_counter()
-            with self._stacks.looking:
+            with self._stacks.looking, _no_collection():
                 self._look(now, now - previous)
             previous, taken = now, taken + 1
 
@@ -37,7 +37,7 @@ class Sampler:
         self._running.release()
 
     def _look(self, now: float, seconds: float) -> None:
-        frames = _current_frames()
+        frames = sys._current_frames()
         del frames[threading.get_ident()]  # it would make a cycle, which keeps every frame's tensors alive
         for lane in self._lanes():
             if frame := frames.get(lane.thread_id):
@@ -47,11 +47,17 @@ class Sampler:
                 lane.looks.append((now, seconds, self._stacks.capture(frame)))
 
 
-def _current_frames() -> dict[int, FrameType]:
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()  # in Python 3.11 a collection inside this call can deadlock (python/cpython#106883)
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python 3.11 may collect garbage in the middle of reading another thread's frames.
+
+    A finalizer can then let that thread run on and free them, which crashes or deadlocks (python/cpython#106883).
+    """
+    must_pause = sys.version_info < (3, 12) and gc.isenabled()
+    if must_pause:
+        gc.disable()
     try:
-        return sys._current_frames()
+        yield
     finally:
-        gc.enable()
+        if must_pause:
+            gc.enable()

@@ -32,7 +32,8 @@ class Lane:
     facts: Facts = field(default_factory=Facts)
     events: deque[Event] = field(default_factory=deque)
     rates: Rates = field(default_factory=Rates)
-    # Set while a library that counts its own steps is calling the device. It is told (program, arguments, steps).
+    # Set while a library that counts its own steps is calling the device. It is told the program, what the
+    # framework can show of its batch, and how many steps it ran.
     trainer: Callable[[Program, Any, int], None] | None = None
     looks: deque[tuple[float, float, Stack]] = field(default_factory=deque)  # time, seconds since the last, stack
     # The instruction that the sampler last saw, when it first saw it, and when the thread probably got there.

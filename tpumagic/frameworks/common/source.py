@@ -70,7 +70,7 @@ def names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
 
 
 def feeding_lines(filename: str, line: int) -> dict[int, int]:
-    """Lines that make the values which the statement at `line` uses, each with its distance in statements.
+    """The lines of the statement at `line`, and those that make what it uses, each with its distance in statements.
 
     A statement that uses the results of the one at `line` is left out: it continues the step rather than feeding it.
     """
@@ -86,13 +86,17 @@ def feeding_lines(filename: str, line: int) -> dict[int, int]:
         and node is not consumer
         and not results & names(node, ast.Load)
     ]
-    lines: dict[int, int] = {}
+    lines = dict.fromkeys(_span(consumer), 0)
     wanted, distance = names(consumer, ast.Load), 1
     while found := [node for node in makers if names(node, ast.Store) & wanted]:
         makers = [node for node in makers if node not in found]
-        lines |= {n: distance for node in found for n in range(node.lineno, (node.end_lineno or 0) + 1)}
+        lines |= {n: distance for node in found for n in _span(node)}
         wanted, distance = set().union(*(names(node, ast.Load) for node in found)), distance + 1
     return lines
+
+
+def _span(statement: Any) -> range:
+    return range(statement.lineno, statement.end_lineno + 1)
 
 
 def target_name(frame: FrameType, path: tuple[object, ...]) -> str | None:

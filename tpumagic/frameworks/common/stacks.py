@@ -46,6 +46,7 @@ class StackReader:
         self._activities: dict[Stack, Activity] = {}
         self._call_instructions: set[tuple[int, int]] = set()
         self._step_instructions: set[tuple[int, int]] = set()
+        self._step_lines: dict[tuple[int, int], int] = {}  # by code and line, the instruction that runs the step
         self._feeding: dict[tuple[str, int], str] = {}
 
     def for_worker(self, frame: FrameType) -> "StackReader":
@@ -102,8 +103,11 @@ class StackReader:
                 self._step_instructions.add((key, instruction))
                 filename = self._codes[key].co_filename
                 for line, distance in feeding_lines(filename, _line(self._codes[key], instruction)).items():
-                    forward = consumes_loss and depth == 0 and distance == 1
-                    self._feeding.setdefault((filename, line), "compute" if forward else "input")
+                    if distance:
+                        forward = consumes_loss and depth == 0 and distance == 1
+                        self._feeding.setdefault((filename, line), "compute" if forward else "input")
+                    else:
+                        self._step_lines[key, line] = instruction
                 self._activities = {}
         return self._site(own)
 
@@ -149,7 +153,10 @@ class StackReader:
             return None
         if code.co_code[instruction] in _FETCH_OPCODES or (callee and _yields_items(self._codes[callee])):
             return "input"
-        return self._feeding.get((code.co_filename, _line(code, instruction)))
+        line = _line(code, instruction)
+        if callee and instruction < self._step_lines.get((entry[0], line), 0) and self._role(callee) == "user":
+            return "input"  # as in step(load(index))
+        return self._feeding.get((code.co_filename, line))
 
     def _site(self, own: list[tuple[int, int]]) -> Site | None:
         if not own:

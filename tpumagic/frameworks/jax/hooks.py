@@ -51,7 +51,7 @@ def after_cached_calls(shield: Shield, hook: Callable[[Any, Any, Any, Any], obje
     def release() -> None:
         for read, write in (everywhere, this_thread):
             if (ours := read()) is hook or isinstance(ours, _Both):
-                write(None if ours is hook else ours.second)
+                write(ours.second if isinstance(ours, _Both) else None)
 
     rewrites = {"_update_global_hook": (*everywhere, hook), "_update_thread_local_hook": (*this_thread, vacant)}
     shield.on_undo(release)

@@ -32,6 +32,15 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(body)
 
 
+def splits_work(jaxpr: Any) -> bool:
+    """Whether it divides some array among devices by itself."""
+    return any(
+        equation.primitive.name == "shard_map"
+        or any(axis for value in equation.params.values() for axis in getattr(value, "spec", ()))
+        for equation in equations(jaxpr)
+    )
+
+
 def repeats(jaxpr: Any, output_index: int) -> int | None:
     """How often an output is updated in one call: the length of the loops that carry it straight to the result."""
     jaxpr = _open(jaxpr)

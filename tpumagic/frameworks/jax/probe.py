@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpumagic.events import Busy, Memory, Pause, Points
+from tpumagic.events import Memory, Pause, Points
 from tpumagic.frameworks.common.probe import Lane, Probe, Sink
 from tpumagic.frameworks.common.stacks import Landmark
 from tpumagic.frameworks.jax import hooks
@@ -19,6 +19,7 @@ from tpumagic.frameworks.jax.eager_optax import is_traced, optimizer_in_scope
 from tpumagic.frameworks.jax.programs import Program, is_single_op, place, read, read_mean
 from tpumagic.frameworks.jax.rates import StepRate
 from tpumagic.frameworks.jax.steps import CALLS_TO_DECIDE, Family, StepCounter
+from tpumagic.frameworks.jax.waiting import Waiter
 
 MOST_PROGRAMS = 64
 INLINE_CALL_SECONDS = 0.001
@@ -44,7 +45,7 @@ class JaxProbe(Probe):
         self._rates: dict[Program, StepRate | None] = {}
         self._step_program: Program | None = None  # the one that the report describes
         self._launched: float | None = None  # when the call now going through Python reached the device
-        self._unwatched_since: float | None = None
+        self._waiter = Waiter(sink.watcher)
         self._eager_rate: StepRate | None = None
         self._watching_optax = self._on_cpu = self._placed = False
         self._describe = shield.guard("tell steps and loss from JAX calls", self._describe_call)
@@ -86,7 +87,7 @@ class JaxProbe(Probe):
             self._launched = submitted
         elif hooks.is_part_of_eager_transform(sys._getframe()):
             if outputs:
-                self._watch(self.sink.lane(), submitted, outputs[-1])
+                self._waiter.watch(self.sink.lane(), submitted, outputs[-1])
         else:  # pmap or a compiled-ahead program, for which JAX passes nothing but flat arrays
             call = hooks.Call(executable, args, {})
             self._on_call(self.sink.lane(), submitted, call, outputs, hooks.Compiled(), sys._getframe())
@@ -110,7 +111,7 @@ class JaxProbe(Probe):
                 place(lane.facts, list(outputs[0].devices()), True)
         elif self._describe(lane, submitted, call, result, outputs, compiled, caller):
             return
-        self._watch(lane, submitted, outputs[-1])
+        self._waiter.watch(lane, submitted, outputs[-1])
 
     def _describe_call(
         self,
@@ -137,8 +138,8 @@ class JaxProbe(Probe):
         plots = program.loss and program.weights_index is not None and not (lane.trainer or self.sink.loss_is_given)
         first = steps_before + 1
         last = max(facts.steps or facts.calls, first) if leads else first
-        loss = partial(_plot_loss, lane, program, min(first, last), last) if plots else None
-        self._watch(lane, submitted, outputs[program.watched_index], loss)
+        loss = partial(_plot_loss, lane, program, first, last) if plots else None
+        self._waiter.watch(lane, submitted, outputs[program.watched_index], program, loss)
         if leads:
             self.sink.stepped(lane, caller, has_loss=self._has_loss())
         elif facts.calls <= CALLS_TO_DECIDE and not lane.trainer:
@@ -220,29 +221,6 @@ class JaxProbe(Probe):
             self._record_rate(self._eager_rate, lane, steps, steps, hooks.Call(None, (), {}), [], counter)
         self.sink.stepped(lane, caller, assigned=True, has_loss=self._has_loss())
 
-    def _watch(self, lane: Lane, submitted: float, array: Any, then: Callable[[Any], None] | None = None) -> None:
-        if then is None and _is_ready(array):
-            lane.emit(Busy(submitted, perf_counter()))
-        else:
-            self.sink.watcher.put(
-                submitted, self._wait, lane, submitted, array, then, _is_ready(array) and perf_counter()
-            )
-
-    def _wait(
-        self, lane: Lane, submitted: float, array: Any, then: Callable[[Any], None] | None, finished: float
-    ) -> None:
-        start = self._unwatched_since or submitted
-        try:
-            array.block_until_ready()
-        except RuntimeError:
-            # Donated to a later step, whose end will stand for both. A failed step is the user's to see.
-            self._unwatched_since = start if array.is_deleted() else None
-            return
-        self._unwatched_since = None
-        lane.emit(Busy(start, finished or perf_counter()))
-        if then:
-            then(array)
-
     def plot(self, lane: Lane, value: Any, point: Callable[[float], None]) -> bool:
         if not isinstance(value, jax.Array):
             return False
@@ -267,10 +245,6 @@ class JaxProbe(Probe):
 
 def _work(program: Program) -> int:
     return (program.batch or 1) * (program.steps or 1)
-
-
-def _is_ready(array: Any) -> bool:
-    return not array.is_deleted() and bool(array.is_ready())
 
 
 def _plot_loss(lane: Lane, program: Program, first: int, last: int, array: Any) -> None:

@@ -16,7 +16,6 @@ from tpumagic.frameworks.common.losses import Output, choose_loss
 from tpumagic.frameworks.common.signatures import Signature, describe
 from tpumagic.frameworks.jax import hooks, jaxprs
 
-_SPREADING_PRIMITIVES = {"sharding_constraint", "shard_map", "reshard"}
 _HOST_PRIMITIVES = {"pure_callback", "io_callback"}
 
 Path = tuple[object, ...]
@@ -89,7 +88,7 @@ class Program:
         self.devices = sorted(outputs[self.weights_index or 0].sharding.device_set, key=lambda device: device.id)
         shardings = [leaf.sharding for leaf in inputs + outputs if isinstance(leaf, jax.Array)]
         shardings += hooks.input_shardings(compiled.executable) if compiled.executable else []
-        self.is_spread = bool(self.primitives & _SPREADING_PRIMITIVES) or not all(
+        self.is_spread = bool(compiled.jaxpr and jaxprs.splits_work(compiled.jaxpr)) or not all(
             getattr(sharding, "is_fully_replicated", True) for sharding in shardings
         )
         mapped = getattr(call.function, "__module__", None) == "jax._src.pmap" or any(

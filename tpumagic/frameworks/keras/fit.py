@@ -54,7 +54,7 @@ class Fit:
             self._plot_loss(model, result, facts.steps + bool(self._batches % per_step), batches)
 
     def _follow_rate(self, first: int, last: int, result: Any) -> None:
-        variable = self._rate.variable()
+        variable = self._rate.variable_to_read(always=isinstance(self, JaxFit))
         rule = None if variable is None else self._variable_rule(variable, result)
         self._rate.record(self._lane, first, last, self._program, rule)
 
@@ -70,10 +70,13 @@ class Fit:
     def _plot_loss(self, model: Any, logs: Any, step: int, batches: int) -> None:
         if isinstance(logs, dict) and "loss" in logs:
             rows_before = self.rows
-            self.rows = self._read(hooks.rows_counter(model)) if self._logs_mean else 0
+            self.rows = self._count_rows(model) if self._logs_mean else 0
             if rows_before == 0 and self.rows:
                 self._lane.facts.global_batch = round(self.rows / batches) * (self._lane.facts.devices_used or 1)
             self._point(step, rows_before, self.rows, float(logs["loss"]))
+
+    def _count_rows(self, model: Any) -> float:
+        return self._read(hooks.rows_counter(model))
 
     def _point(self, step: int, rows_before: float, rows: float, logged: float) -> None:
         """Keras logs the epoch's running mean; the batch's own loss is what moved it."""
@@ -87,6 +90,15 @@ class Fit:
 
 
 class TensorFlowFit(Fit):
+    _rows_in_call: int | None = None
+
+    def on_program(self, program: Program, arguments: Any, batches: int) -> None:
+        super().on_program(program, arguments, batches)
+        self._rows_in_call = arguments
+
+    def _count_rows(self, model: Any) -> float:
+        return self.rows + self._rows_in_call if self._rows_in_call else super()._count_rows(model)
+
     def _read(self, variable: Any) -> float:
         from tpumagic.frameworks.tensorflow.graphs import snapshot
 

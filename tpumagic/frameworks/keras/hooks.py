@@ -12,6 +12,7 @@ from tpumagic.frameworks.common.shield import Shield
 # The backend's own trainer class, whose name differs between versions.
 Trainer = next(cls for cls in keras.Model.__mro__ if "make_train_function" in vars(cls))
 Optimizer = BaseOptimizer
+Variable = next(cls for cls in keras.Variable.__mro__ if "assign" in vars(cls))
 
 
 def wrap_step_function(shield: Shield, name: str, run: Callable[..., Any]) -> None:

@@ -11,12 +11,13 @@ from tpumagic.frameworks.common.probe import Lane, Probe, Sink
 from tpumagic.frameworks.common.stacks import Landmark
 from tpumagic.frameworks.keras import hooks
 from tpumagic.frameworks.keras.fit import Fit, fit_for_backend
-from tpumagic.frameworks.keras.rates import frozen_value, just_traced
+from tpumagic.frameworks.keras.rates import RateAssignments, frozen_value, just_traced
 
 _FEEDERS = ("_distributed_iterator", "_one_batch_ahead_iterator", "_prefetch_numpy_iterator", "_get_iterator")
 LANDMARKS = (
     Landmark("input", "/keras/src/trainers/data_adapters/"),
     Landmark("input", "/keras/src/backend/jax/trainer.py", _FEEDERS),
+    Landmark("sync", "/keras/src/utils/python_utils.py", ("pythonify_logs",)),
     Landmark("host", "/keras/src/saving/"),
     *(Landmark("framework", f"/keras/src/callbacks/{name}.py") for name in ("callback_list", "progbar_logger")),
     Landmark("host", "/keras/src/callbacks/"),
@@ -44,6 +45,10 @@ class KerasProbe(Probe):
         shield.observe(keras.callbacks.CallbackList, "on_epoch_begin", task, before=self._on_epoch_begin)
         shield.observe(keras.callbacks.CallbackList, "on_epoch_end", task, before=self._on_epoch_end)
         shield.observe(hooks.Optimizer, "apply", task, before=self._before_apply, after=self._after_apply)
+        if self._backend != "jax":
+            shield.observe(hooks.Variable, "assign", task, before=RateAssignments.on_assign)
+        if self._backend == "tensorflow":
+            shield.observe(hooks.Trainer, "fit", task, before=self._on_tensorflow_fit)
         hooks.after_rate_is_read(shield, self._on_rate_read)
 
     def _train(self, model: Any, function: Any, *arguments: Any) -> Any:
@@ -93,6 +98,11 @@ class KerasProbe(Probe):
         last = model.layers[-1] if model.layers else None
         width = getattr(last, "units", None) or getattr(last, "filters", None)
         facts.one_unit_softmax = width == 1 and getattr(last, "activation", None) is keras.activations.softmax
+
+    def _on_tensorflow_fit(self, model: Any, *_: Any, **__: Any) -> None:
+        """An uneven batch fails while the model is being built, before any step has shown the replicas."""
+        facts = self.sink.lane().facts
+        facts.devices_used = facts.devices_used or model.distribute_strategy.num_replicas_in_sync
 
     def _on_reset(self, model: Any) -> None:
         if self._fit and self._fit.model() is model:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
+from time import perf_counter
 from typing import Any
 
 import keras
@@ -15,9 +16,18 @@ from tpumagic.frameworks.common.rates import Constant, Rule
 from tpumagic.frameworks.keras import hooks
 
 FLOAT32_TOLERANCE = 1e-6
+REREAD_SECONDS = 0.5  # in case the rate was set behind Keras's back
 
 # What each optimizer's callable returned when it was last traced; None where that was a live tensor.
 just_traced: weakref.WeakKeyDictionary[Any, float | None] = weakref.WeakKeyDictionary()
+
+
+class RateAssignments:
+    count = 0
+
+    @classmethod
+    def on_assign(cls, variable: Any, *_: Any, **__: Any) -> None:
+        cls.count += variable.name == "learning_rate"
 
 
 def frozen_value(rate: Any) -> float | None:
@@ -60,6 +70,8 @@ class OptimizerRate:
         self.batches_per_step: int = optimizer.gradient_accumulation_steps or 1
         self._batches_at_step_zero = batches - batches % self.batches_per_step - step * self.batches_per_step
         self._source: Any = None
+        self._from_variable: Rule | None = None
+        self._assignments, self._next_read = RateAssignments.count, 0.0
         self._frozen: dict[Program | None, float | None] = {}
 
     def variable(self) -> Any:
@@ -67,9 +79,19 @@ class OptimizerRate:
         source = hooks.rate_source(self._optimizer)
         return None if callable(source) else source
 
+    def variable_to_read(self, always: bool) -> Any:
+        """The variable, when it may have changed. On TensorFlow each read is an op, and would double our cost."""
+        now, assignments = perf_counter(), RateAssignments.count
+        if not always and assignments == self._assignments and now < self._next_read:
+            return None
+        self._assignments, self._next_read = assignments, now + REREAD_SECONDS
+        return self.variable()
+
     def record(self, lane: Lane, first: int, last: int, program: Program | None, from_variable: Rule | None) -> None:
-        if from_variable:
-            lane.rates.applied.extend(first, last, from_variable, "the optimizer's learning_rate variable")
+        """`from_variable` is what the variable held, if it was read for these steps."""
+        self._from_variable = from_variable or self._from_variable
+        if self._from_variable:
+            lane.rates.applied.extend(first, last, self._from_variable, "the optimizer's learning_rate variable")
             return
         if self._source is None:  # a source set later changes nothing in a compiled step, so the first one stands
             self._source = hooks.rate_source(self._optimizer)

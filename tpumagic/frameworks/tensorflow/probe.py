@@ -49,6 +49,7 @@ class _Run(NamedTuple):
     program: Program
     call: _Call | None
     start: float
+    rows: int | None  # in the first replica's batch, where that is an argument
 
 
 class TensorFlowProbe(Probe):
@@ -80,7 +81,7 @@ class TensorFlowProbe(Probe):
         if entered:
             self._calls.pop(threading.get_ident(), None)
 
-    def _before_run(self, concrete: Any, *_: Any, **__: Any) -> _Run | None:
+    def _before_run(self, concrete: Any, tensor_inputs: list[Any], *_: Any, **__: Any) -> _Run | None:
         call = self._calls.get(threading.get_ident())
         # Graphs with neither a caller nor variables are our own, or tf.data's.
         if not tf.executing_eagerly() or (call is None and not concrete.variables):
@@ -89,7 +90,9 @@ class TensorFlowProbe(Probe):
         program = self._programs.get(id(concrete)) or self._describe(lane, concrete, call)
         if program.trains:
             self.sink.stop_if_overdue()
-        return _Run(lane, program, call, perf_counter())
+        has_batch = lane.trainer and tensor_inputs and not program.fetches_batches
+        rows = next(iter(tensor_inputs[0].shape), None) if has_batch else None
+        return _Run(lane, program, call, perf_counter(), rows)
 
     def _describe(self, lane: Lane, concrete: Any, call: _Call | None) -> Program:
         started, facts = perf_counter(), lane.facts
@@ -103,22 +106,25 @@ class TensorFlowProbe(Probe):
         lane.emit(Pause(started, perf_counter(), "startup"))
         return program
 
-    def _after_run(self, run: _Run | None, result: Any, concrete: Any, *inputs: Any, **named: Any) -> None:
+    def _after_run(
+        self, run: _Run | None, result: Any, concrete: Any, tensor_inputs: list[Any], *_: Any, **__: Any
+    ) -> None:
         returned = perf_counter()
         if run is None:
             return
-        lane, program, call, start = run
+        lane, program, call, start, _rows = run
         lane.facts.calls += 1
-        compiled = self._note_compile(run, inputs[0] if inputs else named["tensor_inputs"], returned)
-        readings = self._training.take(None if lane.trainer else program, program.counter, result)
+        compiled = self._note_compile(run, tensor_inputs, returned)
+        readings = self._training.take(program, program.counter, result, wants_loss=not lane.trainer)
         iterator = iterator_among((*call.args, *call.kwargs.values())) if call and program.fetches_batches else None
-        run = run._replace(call=None)
         if lane.facts.device_kind == "CPU" and not hooks.is_async():
             self._finish(run, compiled, returned, readings, iterator, lane.trainer)
         elif lane.trainer:  # Keras is about to wait for the results anyway
             self._wait(run, compiled, result, readings, iterator, lane.trainer)
         else:
-            self.sink.watcher.put(start, self._wait, run, compiled, result, readings, iterator, None)
+            self.sink.watcher.put(
+                start, self._wait, run._replace(call=None), compiled, result, readings, iterator, None
+            )
         if program.trains and not lane.trainer:
             self.sink.stepped(
                 lane, sys._getframe(), has_loss=any(p.loss or p.loss_metric for p in self._programs.values())
@@ -144,7 +150,7 @@ class TensorFlowProbe(Probe):
                     lane.facts.idle_bound = "upper"
             lane.emit(Busy(start, end))
         if trainer:
-            trainer(program, None, batches or 0)
+            trainer(program, run.rows, batches or 0)
         else:
             self._training.record(lane, program, program.counter, readings, batches)
         if lane.facts.device_kind != "CPU":
@@ -152,7 +158,7 @@ class TensorFlowProbe(Probe):
 
     def _note_compile(self, run: _Run, inputs: list[Any], end: float) -> bool:
         """A graph's first run, and under XLA its first run for each shape, is mostly compiling."""
-        _, program, call, start = run
+        program, call, start = run.program, run.call, run.start
         if call is None:
             return False
         is_new = program.quickest_seconds is None
@@ -206,7 +212,7 @@ class TensorFlowProbe(Probe):
         if lane.facts.device_kind is None:
             lane.facts.framework, lane.facts.runs_on_host = "tensorflow", True
             place(lane.facts, [part.device for part in components(counter)])
-        readings = self._training.take(None, counter, None)
+        readings = self._training.take(None, counter, None, wants_loss=False)
         self._training.record(lane, None, counter, readings, self._training.batches(None, counter, readings))
         self.sink.stepped(lane, sys._getframe(), assigned=True, has_loss=any(p.loss for p in self._programs.values()))
 

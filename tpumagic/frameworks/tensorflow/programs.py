@@ -30,6 +30,8 @@ class Program:
         nodes = [(node.op, node.name) for node in hooks.nodes(concrete)]
         ops = {op for op, _ in nodes}
         self.has_loop = bool(ops & {"While", "StatelessWhile"})
+        self.always_same_steps = not ops & {"While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase"}
+        self.batches_per_call: int | None = None  # once a call has shown it, if it is always the same
         self.fetches_batches = any(op.startswith("IteratorGetNext") for op in ops)
         self.host_ops = ops & _HOST_OPS
         variables = [part for variable in concrete.variables for part in components(variable)]
@@ -47,8 +49,8 @@ class Program:
         means = (c for c in found if LOSS_NAME.search(c.label) and {"total", "count"} <= _fields(c.read()))
         self.loss_metric = next(means, None) if has_gradients and not self.loss else None
         # Python numbers that tracing froze, if the step has anything to do with the rate.
-        sets_rate = function and any(map(RATE_NAME.search, names_used(function.python_function)))
-        self.frozen_numbers = [(c, c.read()) for c in numbers(found) if sets_rate or RATE_NAME.search(c.label)]
+        self.sets_rate = function is not None and any(map(RATE_NAME.search, names_used(function.python_function)))
+        self.frozen_numbers = [(c, c.read()) for c in numbers(found) if self.sets_rate or RATE_NAME.search(c.label)]
         self.shapes_run: set[object] = set()
         self.quickest_seconds: float | None = None
 

@@ -1,8 +1,9 @@
 """Steps, losses and rates of a TensorFlow custom loop, from what each call leaves behind."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from tpumagic.events import Points
@@ -39,16 +40,21 @@ class Training:
 
                 self._rates[id(counter)] = OptimizerRate(self._sink, optimizer, count, lane.facts.steps or 0)
 
-    def take(self, program: Program | None, counter: Any, result: Any) -> Readings:
+    def take(self, program: Program | None, counter: Any, result: Any, wants_loss: bool) -> Readings:
         rate = self._rates.get(id(counter))
-        variable = rate.variable() if rate else None
+        variable = rate.variable_to_read(always=program is None or program.sets_rate) if rate else None
+        must_count = counter is not None and (program is None or program.batches_per_call is None)
         readings = Readings(
-            None if counter is None else snapshot(counter), None if variable is None else snapshot(variable.value)
+            snapshot(counter) if must_count else None, None if variable is None else snapshot(variable.value)
         )
-        if program is None or self._sink.loss_is_given:
+        if program is None or self._sink.loss_is_given or not wants_loss:
             return readings
         if program.loss:
-            return readings._replace(loss=components(tf.nest.flatten(result)[program.loss.position]))
+            return readings._replace(
+                loss=components(
+                    result if isinstance(result, tf.Tensor) else tf.nest.flatten(result)[program.loss.position]
+                )
+            )
         if program.loss_metric:
             metric = program.loss_metric.read()
             return readings._replace(metric=(snapshot(metric.total.value), snapshot(metric.count.value)))
@@ -58,8 +64,14 @@ class Training:
         """How many batches the call trained on."""
         if counter is None:
             return 0 if not (program and program.trains) else None if program.has_loop else 1
-        before, self._counts[id(counter)] = self._counts[id(counter)], int(readings.counter.numpy())
-        return max(0, self._counts[id(counter)] - before)
+        before = self._counts[id(counter)]
+        if program and program.batches_per_call is not None:
+            self._counts[id(counter)] = before + program.batches_per_call
+            return program.batches_per_call
+        self._counts[id(counter)] = count = int(readings.counter.numpy())
+        if program and program.always_same_steps:
+            program.batches_per_call = max(0, count - before)
+        return max(0, count - before)
 
     def record(
         self, lane: Lane, program: Program | None, counter: Any, readings: Readings, batches: int | None
@@ -84,9 +96,10 @@ class Training:
         self, lane: Lane, first: int, last: int, program: Program | None, rate: Any, readings: Readings
     ) -> None:
         if rate:
-            held = None if readings.rate is None else Constant(float(readings.rate.numpy()))
-            rate.record(lane, first, last, program, held)
-        if program is None or (rate and readings.rate is None):
+            rate.record(
+                lane, first, last, program, None if readings.rate is None else Constant(float(readings.rate.numpy()))
+            )
+        if program is None or (rate and rate.variable() is None):
             return
         for capture, traced in program.frozen_numbers:
             is_rate = RATE_NAME.search(capture.label)
@@ -99,7 +112,8 @@ class Training:
 
     def _plot_loss(self, lane: Lane, program: Program, readings: Readings, last: int, batches: int) -> None:
         if readings.loss and program.loss:
-            values = np.ravel(sum(part.numpy().astype(float) for part in readings.loss)).tolist()
+            total = functools.reduce(operator.add, [part.numpy() for part in readings.loss])
+            values = total.astype(float).ravel().tolist() if total.ndim else [float(total)]
             source = program.loss.source + (", summed over replicas" if len(readings.loss) > 1 else "")
             if len(values) in (1, batches) and len(values) <= last:
                 lane.emit(Points("loss", list(range(last - len(values) + 1, last + 1)), values, source))

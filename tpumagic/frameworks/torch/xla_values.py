@@ -2,11 +2,11 @@
 
 import re
 import weakref
-from functools import partial
-from traceback import walk_stack
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -42,14 +42,17 @@ class LazyValues:
         self._waiting: deque[_Waiting] = deque(maxlen=MOST_WAITING)
         self._searches_left = SEARCHES_FOR_A_COPY
         self._loss_step = 0
+        self._unread_loss: _Waiting | None = None
         self._loss_hash: bytes | None = None
         self._copy: _Copy | None = None
         self.read_any = False
 
     def add_loss(self, loss: Any, step: int, source: str = LOSS_SOURCE) -> None:
         # Held weakly: a tensor that is alive at the sync becomes one more output of the user's graph.
-        self._waiting.append(_Waiting(weakref.ref(loss), loss._version, partial(self._lane.point, "loss", step, source=source)))
-        self._loss_step = step
+        self._waiting.append(
+            _Waiting(weakref.ref(loss), loss._version, partial(self._lane.point, "loss", step, source=source))
+        )
+        self._loss_step, self._unread_loss = step, self._waiting[-1]
         if self._searches_left and not self.read_any and not xla_hooks.is_computed(loss):
             self._loss_hash = xla_hooks.graph_hash(loss)
 
@@ -58,7 +61,8 @@ class LazyValues:
 
     def before_sync(self, frame: FrameType) -> None:
         """A trainer may have dropped the loss and kept `loss.detach()`."""
-        if not self._waiting or self._waiting[-1].tensor() is not None:
+        unread, self._unread_loss = self._unread_loss, None
+        if unread is None or unread.tensor() is not None:
             return
         if self._copy is None and self._searches_left:
             self._searches_left -= 1
@@ -89,6 +93,8 @@ class LazyValues:
                 continue
             if xla_hooks.is_computed(tensor):
                 self.read_any = True
+                if waiting is self._unread_loss:
+                    self._unread_loss = None
                 self._sink.watcher.put(perf_counter(), _read, tensor, waiting.version, waiting.point)
             else:
                 self._waiting.append(waiting)
