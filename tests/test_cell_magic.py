@@ -203,18 +203,27 @@ def test_the_function_form_in_a_script(tmp_path, capsys):
 def test_sampling_survives_finalizers_that_let_the_cell_run_on(kernel):
     # A collection that starts while the sampler reads the cell's frames must not let those frames be freed under it.
     kernel.run("""
-        import gc, threading, time
+        import gc, time
+        from tpumagic.frameworks.common.stacks import StackReader
+
         class Slow:
             def __del__(self):
-                if threading.current_thread() is not threading.main_thread():
-                    time.sleep(0.001)
-        def descend(depth):
-            if depth:
-                return [descend(depth - 1)]
+                time.sleep(0.001)
+
+        def capture_with_garbage_due(reader, frame, capture=StackReader.capture):
             cycle = Slow()
             cycle.itself = cycle
-            time.sleep(0)
-        gc.set_threshold(20)
+            del cycle
+            gc.set_threshold(gc.get_count()[0] + 5)
+            return capture(reader, frame)
+
+        def descend(depth):
+            return descend(depth - 1) if depth else time.sleep(0.0002)
+
+        def descend_otherwise(depth, a=[], b=[], c=[]):
+            return descend_otherwise(depth - 1) if depth else time.sleep(0.0002)
+
+        StackReader.capture = capture_with_garbage_due
     """)
-    report = kernel.profile("until = time.monotonic() + 2\nwhile time.monotonic() < until:\n    descend(30)")
-    assert "in descend()" in report.lines[0].where
+    report = kernel.profile("for _ in range(2000):\n    descend(30)\n    descend_otherwise(20)")
+    assert "in descend" in report.lines[0].where
