@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-TESTS = Path(__file__).parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from kernels import Kernel
 from known_work import LOOPS
@@ -100,7 +99,7 @@ def paired(kernel, cell):
 
 def slow_down(framework):
     with Kernel(env={"KERAS_BACKEND": "jax" if "jax" in framework else "tensorflow"}) as kernel:
-        kernel.run(PREPARE.format(tests=str(TESTS), framework=framework, step_seconds=STEP_SECONDS, steps=STEPS))
+        kernel.run(PREPARE.format(tests=sys.path[0], framework=framework, step_seconds=STEP_SECONDS, steps=STEPS))
         slower, microseconds = paired(kernel, "%%tpu_profile\nclocked()")
         missed = row(f"{framework}: slow-down (%)", slower, 1)
         missed |= row(f"{framework}: training thread (us a step)", microseconds, 50)

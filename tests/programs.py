@@ -1,6 +1,6 @@
 """Small training programs for each framework, from which the finding tests build faulty and healthy cells.
 
-Each defines `new(rate)`, a `step` or a `fit`, and `batches`, with steps of some tens of milliseconds unless made `tiny`.
+Each defines `new(rate)`, a `step` or a `fit`, and `batches`. Steps take some tens of milliseconds unless made tiny.
 """
 
 from pathlib import Path
@@ -60,7 +60,11 @@ TENSORFLOW = """
     from known_work import tensorflow_kernel
     hold, _ = tensorflow_kernel()
 
-    def new(rate=0.05, seconds=STEP_SECONDS, loss_of=lambda prediction, y: tf.reduce_mean((prediction - y) ** 2), **jit):
+    def prefetched(seconds):
+        signature = tf.TensorSpec((256, 32)), tf.TensorSpec((256, 1))
+        return tf.data.Dataset.from_generator(lambda: loader(seconds), output_signature=signature).prefetch(2)
+
+    def new(rate=0.05, seconds=STEP_SECONDS, loss_of=lambda p, y: tf.reduce_mean((p - y) ** 2), **jit):
         global step, eager_step
         layer, optimizer = keras.layers.Dense(1, kernel_initializer="zeros"), keras.optimizers.SGD(rate)
         layer.build((None, 32))
@@ -94,7 +98,8 @@ KERAS = """
         model.compile(keras.optimizers.SGD(rate), loss, jit_compile=on_jax, **options)
 
     def fit(*data, **options):
-        return model.fit(*(data or (rows, targets)), **{"batch_size": None if len(data) == 1 else 256, **options}, verbose=0, shuffle=False)
+        options.setdefault("batch_size", None if len(data) == 1 else 256)
+        return model.fit(*(data or (rows, targets)), **options, verbose=0, shuffle=False)
 
     def after_each_batch(work, async_safe=False):
         class Scorer(keras.callbacks.Callback):

@@ -64,7 +64,9 @@ def test_an_interrupt_gives_a_report_and_stops_run_all(shared, wait):
         if message["msg_type"] == "stream":
             shared.manager.interrupt_kernel()
 
-    output = shared.attempt(f"%%tpu_profile -v partial\ntpumagic.log(loss=3)\nprint('go', flush=True)\n{wait}", on_message=interrupt)
+    output = shared.attempt(
+        f"%%tpu_profile -v partial\ntpumagic.log(loss=3)\nprint('go', flush=True)\n{wait}", on_message=interrupt
+    )
     assert output.reply["ename"] == "KeyboardInterrupt"
     assert shared.value("[partial.status, partial.series['loss'].values]") == ["interrupted", [3]]
 
@@ -157,7 +159,9 @@ def test_config_reload_and_unload(kernel):
     kernel.attempt("%config TpuMagics.panel = 'nonsense'")
     kernel.run("%reload_ext tpumagic\n%reload_ext tpumagic")
     assert kernel.run("%%tpu_profile\n1").shown("text/html") == []
-    ours = "[str(x) for x in get_ipython().configurables + get_ipython().input_transformers_post if 'tpumagic' in str(x)]"
+    ours = (
+        "[str(x) for x in get_ipython().configurables + get_ipython().input_transformers_post if 'tpumagic' in str(x)]"
+    )
     assert len(kernel.value(ours)) == 2
     kernel.run("%unload_ext tpumagic")
     assert kernel.value(ours) == []
@@ -166,7 +170,8 @@ def test_config_reload_and_unload(kernel):
 
 
 def test_loading_and_profiling_import_no_framework(kernel):
-    loaded = "sorted({'jax', 'keras', 'tensorflow', 'torch', 'torch_xla', 'libtpu', 'plotly', 'ipywidgets'} & set(__import__('sys').modules))"
+    heavy = {"jax", "keras", "tensorflow", "torch", "torch_xla", "libtpu", "plotly", "ipywidgets"}
+    loaded = f"sorted({heavy} & set(__import__('sys').modules))"
     assert kernel.value(loaded) == []
     kernel.run("%%tpu_profile\n1")
     assert set(kernel.value(loaded)) - {"plotly"} == {"ipywidgets"}

@@ -22,16 +22,22 @@ def loop_cases(call, hidden_loader="loader(0.008)"):
     """For frameworks with a loop of the user's; `call` is the statement that trains on `batch`."""
     plain = f"for batch in batches:\n    {call}"
     yield Case(
-        "input-bound", "new()", f"for batch in loader(0.07):\n    {call}", 2,
+        "input-bound",
+        "new()",
+        f"for batch in loader(0.07):\n    {call}",
+        2,
         fixed_cell=f"for batch in parallel_loader(0.07):\n    {call}",
-    )  # fmt: skip
+    )
     yield Case("input-bound", "new()", f"for i in range(20):\n    batch = read(i, 0.07)\n    {call}", 3)
     yield Case(
         "host-bound",
         f"new()\ndef train(every):\n    global state\n    for i, batch in enumerate(batches):\n        {call}\n"
         "        if i % every == 0:\n            score(0.07)",
-        "pass\ntrain(1)", 3, "in score()", fixed_cell="train(50)",
-    )  # fmt: skip
+        "pass\ntrain(1)",
+        3,
+        "in score()",
+        fixed_cell="train(50)",
+    )
     yield Case("loss-diverging", "new(1.2)", plain)
     yield Case(
         "loss-nan",
@@ -43,10 +49,11 @@ def loop_cases(call, hidden_loader="loader(0.008)"):
     yield Case("loss-zero", "new(loss_of=lambda p, y: (p - p)[0, 0])", plain.replace("batches", "batches[:12]"))
     yield Case(None, "new()", f"for batch in {hidden_loader}:\n    {call}")
     yield Case(
-        None, "new()",
+        None,
+        "new()",
         f"for epoch in range(2):\n    for batch in [*batches[:30], (X[0, :100], Y[0, :100])]:\n        {call}\n"
         "    print(float(loss))\n    time.sleep(0.2)  # a checkpoint",
-    )  # fmt: skip
+    )
 
 
 JAX_CALL, CALL = "state, loss = step(state, batch)", "loss = step(batch)"
@@ -67,25 +74,43 @@ def shape_case(call, says, setup="new()"):
 KERAS_CASES = [
     Case("input-bound", "new()", "fit(loader(0.07))", 2, fixed_cell="fit(parallel_loader(0.07))"),
     Case(
-        "host-bound", "new()", "fit(callbacks=after_each_batch(lambda: score(0.07)))", 2,
+        "host-bound",
+        "new()",
+        "fit(callbacks=after_each_batch(lambda: score(0.07)))",
+        2,
         fixed_cell="fit(callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: score(0.07))])",
     ),
     Case(
-        "dispatch-bound", "new(0.001, tiny=True)", "fit(batch_size=8)", 2, "steps_per_execution=",
+        "dispatch-bound",
+        "new(0.001, tiny=True)",
+        "fit(batch_size=8)",
+        2,
+        "steps_per_execution=",
         fixed_setup="new(0.001, tiny=True, steps_per_execution={steps})",
     ),
-    Case("loss-zero", "new(tiny=True, loss='categorical_crossentropy', activation='softmax')", "fit(rows, 1.0 * (targets > 0))", 2, "one unit"),
-    Case("loss-zero", "new(2000.0, tiny=True, loss='binary_crossentropy', activation='sigmoid')", "fit(rows * 0.01, targets * 0)"),
+    Case(
+        "loss-zero",
+        "new(tiny=True, loss='categorical_crossentropy', activation='softmax')",
+        "fit(rows, 1.0 * (targets > 0))",
+        2,
+        "one unit",
+    ),
+    Case(
+        "loss-zero",
+        "new(2000.0, tiny=True, loss='binary_crossentropy', activation='sigmoid')",
+        "fit(rows * 0.01, targets * 0)",
+    ),
     Case("loss-nan", "new(1e6, tiny=True)", "fit()", 2),
     Case("loss-flat", "new(1e-9)", "fit(batch_size=4096, epochs=18)"),
     Case("lr-zero", "new(keras.optimizers.schedules.CosineDecay(0.05, 5), tiny=True)", "fit()", 2, "from step 6"),
-    Case(None, "new()", "fit(loader(0.008))" ),
+    Case(None, "new()", "fit(loader(0.008))"),
     Case(
-        None, "new(keras.optimizers.schedules.CosineDecay(0.0, 70, warmup_target=0.05, warmup_steps=10))",
+        None,
+        "new(keras.optimizers.schedules.CosineDecay(0.0, 70, warmup_target=0.05, warmup_steps=10))",
         "fit(rows[:-100], targets[:-100], epochs=2, validation_data=batches[0],\n"
         "    callbacks=[keras.callbacks.ModelCheckpoint('best.weights.h5', save_weights_only=True)])",
     ),
-]  # fmt: skip
+]
 CASES = {
     "jax": [
         *loop_cases(JAX_CALL),
@@ -93,38 +118,56 @@ CASES = {
         sync_case(JAX_CALL, "np.asarray(loss)"),
         shape_case(JAX_CALL, "`batch[0]` changed shape from (106, 32) to (107, 32)"),
         Case(
-            "recompilation", "new()", "for batch in batches[:8]:\n    new_step = jax.jit(make(optax.sgd(0.1))[0])\n"
-            "    state, loss = new_step(state, batch)", 4, "a new function",
+            "recompilation",
+            "new()",
+            "for batch in batches[:8]:\n    new_step = jax.jit(make(optax.sgd(0.1))[0])\n"
+            "    state, loss = new_step(state, batch)",
+            4,
+            "a new function",
         ),
         Case(
-            "dispatch-bound", "new(0.001, seconds=0)\nsmall = [(X[0, :8], Y[0, :8])] * 5000",
-            f"for batch in small:\n    {JAX_CALL}", 3, "repeat_on_device",
+            "dispatch-bound",
+            "new(0.001, seconds=0)\nsmall = [(X[0, :8], Y[0, :8])] * 20000",
+            f"for batch in small:\n    {JAX_CALL}",
+            3,
+            "repeat_on_device",
             fixed_cell="run, iterator = tpumagic.repeat_on_device(step, steps={steps}), iter(small)\n"
-            "for _ in range(0, 5000, {steps}):\n    state, losses = run(state, iterator)",
+            "for _ in range(0, 20000, {steps}):\n    state, losses = run(state, iterator)",
         ),
         Case(
-            "lr-frozen", "epoch = 0\nnew(lambda count: 0.05 / (1 + epoch))",
-            f"for epoch in range(4):\n    for batch in batches[:8]:\n        {JAX_CALL}", 4, "applied 0.05",
+            "lr-frozen",
+            "epoch = 0\nnew(lambda count: 0.05 / (1 + epoch))",
+            f"for epoch in range(4):\n    for batch in batches[:8]:\n        {JAX_CALL}",
+            4,
+            "applied 0.05",
         ),
         Case("lr-zero", "new(optax.linear_schedule(0.05, 0, 4))", f"for batch in batches:\n    {JAX_CALL}"),
         Case(
-            "memory-growth", "new()\nkept = []",
+            "memory-growth",
+            "new()\nkept = []",
             f"for batch in batches:\n    {JAX_CALL}\n    kept.append(jnp.full(10**6, loss))",
             fixed_cell=f"for batch in batches:\n    {JAX_CALL}\n    kept = jnp.full(10**6, loss)",
         ),
         Case(None, "new(0.3)", f"for x, _ in batches * 2:\n    batch = x, x[:, :1]\n    {JAX_CALL}"),
     ],
     "tensorflow": [
-        *loop_cases(CALL, "tf.data.Dataset.from_generator(lambda: loader(0.008), ('float32',) * 2, ([256, 32], [256, 1])).prefetch(2)"),
+        *loop_cases(CALL, "prefetched(0.008)"),
         shape_case(CALL, "`batch[0]` changed shape"),
         shape_case(CALL, "`batch[0]` changed shape", "new(seconds=0, jit_compile=True, reduce_retracing=True)"),
         Case(
-            "recompilation", "new()", "for i in range(8):\n    step(batches[i], 1 / (i + 1))", 3, "`scale` changed value",
+            "recompilation",
+            "new()",
+            "for i in range(8):\n    step(batches[i], 1 / (i + 1))",
+            3,
+            "`scale` changed value",
             fixed_cell="for i in range(8):\n    step(batches[i], tf.constant(1 / (i + 1)))",
         ),
         Case(
-            "dispatch-bound", "new(0.001, seconds=0)\nsmall = tf.data.Dataset.from_tensors((X[0, :8], Y[0, :8])).repeat(2000)",
-            f"for batch in small:\n    {CALL}", 3, "repeat_on_device",
+            "dispatch-bound",
+            "new(0.001, seconds=0)\nsmall = tf.data.Dataset.from_tensors((X[0, :8], Y[0, :8])).repeat(2000)",
+            f"for batch in small:\n    {CALL}",
+            3,
+            "repeat_on_device",
             fixed_cell="run, iterator = tpumagic.repeat_on_device(eager_step, steps={steps}), iter(small)\n"
             "for _ in range(0, 2000, {steps}):\n    losses = run(iterator)",
         ),
@@ -132,7 +175,11 @@ CASES = {
     "keras-jax": [
         *KERAS_CASES,
         Case(
-            "host-sync", "new()", "fit(loader(0.018), callbacks=after_each_batch(lambda: None))", 2, "Scorer",
+            "host-sync",
+            "new()",
+            "fit(loader(0.018), callbacks=after_each_batch(lambda: None))",
+            2,
+            "Scorer",
             fixed_cell="fit(loader(0.018), callbacks=after_each_batch(lambda: None, async_safe=True))",
         ),
         Case("recompilation", "new()", f"fit(batch for batch in {RAGGED})", 2, "changed shape"),
@@ -143,24 +190,35 @@ CASES = {
         sync_case(CALL, "loss.item()"),
         shape_case(CALL, "`x` changed shape", "new(tiny=True)"),
         Case(
-            "missing-sync", "new(tiny=True)", "for batch in batches[:12]:\n    loss = step(batch, False)\nloss.item()", 3,
+            "missing-sync",
+            "new(tiny=True)",
+            "for batch in batches[:12]:\n    loss = step(batch, False)\nloss.item()",
+            3,
             fixed_cell="for batch in batches[:12]:\n    loss = step(batch)",
         ),
         Case(
-            "cpu-fallback", "new(loss_of=lambda p, y: ((p - y) ** 2).mean() + 0 * y.median())",
-            f"for batch in batches:\n    {CALL}", 3, "aten::median",
+            "cpu-fallback",
+            "new(loss_of=lambda p, y: ((p - y) ** 2).mean() + 0 * y.median())",
+            f"for batch in batches:\n    {CALL}",
+            3,
+            "aten::median",
             fixed_setup="new(loss_of=lambda p, y: ((p - y) ** 2).mean() + 0 * y.sort(0).values[128, 0])",
         ),
         Case(
-            "not-on-accelerator", "new(on='cuda' if torch.cuda.is_available() else 'cpu', tiny=True)",
-            f"for batch in batches:\n    {CALL}", 3, fixed_setup="new(tiny=True)",
+            "not-on-accelerator",
+            "new(on='cuda' if torch.cuda.is_available() else 'cpu', tiny=True)",
+            f"for batch in batches:\n    {CALL}",
+            3,
+            fixed_setup="new(tiny=True)",
         ),
         Case(
-            "lr-zero", "new(tiny=True)\nscheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)",
-            f"for batch in batches:\n    {CALL}", fixed_cell=f"for batch in batches:\n    {CALL}\n    scheduler.step()",
+            "lr-zero",
+            "new(tiny=True)\nscheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)",
+            f"for batch in batches:\n    {CALL}",
+            fixed_cell=f"for batch in batches:\n    {CALL}\n    scheduler.step()",
         ),
     ],
-}  # fmt: skip
+}
 
 
 @pytest.fixture(scope="module")
@@ -243,8 +301,9 @@ def test_known_errors_are_explained_beside_the_traceback(kernel_for):
 @pytest.mark.needs("sklearn", "jax")
 def test_work_on_the_host_of_a_tpu_machine(tmp_path):
     with Kernel(cwd=tmp_path, env={"TPU_RUNTIME_METRICS_PORTS": "none"}) as kernel:
-        cell = "from sklearn import datasets\nsklearn.ensemble.RandomForestClassifier().fit(*datasets.load_digits(return_X_y=True))"
-        kernel.run("import sklearn.ensemble")
+        cell = "digits = sklearn.datasets.load_digits(return_X_y=True)\n"
+        cell += "sklearn.ensemble.RandomForestClassifier().fit(*digits)"
+        kernel.run("import sklearn.datasets, sklearn.ensemble")
         assert kernel.profile(cell).findings == []
         kernel.run(code_to_fake_chips(tmp_path))
         report = kernel.profile(cell)

@@ -39,7 +39,8 @@ PRELUDE = """
     expected_bytes = np.asarray(params["w"]).tobytes()
 
     compiles = []
-    jax.monitoring.register_event_duration_secs_listener(lambda e, *a, **k: "backend_compile" in e and compiles.append(e))
+    note_compile = lambda event, *_, **__: "backend_compile" in event and compiles.append(event)
+    jax.monitoring.register_event_duration_secs_listener(note_compile)
 """
 RESET = "params, state = fresh(), tx.init(fresh())\n"
 LOOP = "for x, y in batches:\n    params, state, loss = {}(params, state, x, y)"
@@ -147,12 +148,12 @@ def test_a_flax_train_state_with_metrics_and_validation(kernel):
             return state.apply_gradients(grads=grads), {"accuracy": loss * 0, "loss": loss}
 
         evaluate = jax.jit(loss_fn)
-        train_state = TrainState.create(apply_fn=None, params=fresh(), tx=tx)
+        held = {"state": TrainState.create(apply_fn=None, params=fresh(), tx=tx)}
     """)
     report = kernel.profile("""
         for x, y in batches:
-            train_state, metrics = flax_step(train_state, x, y)
-            evaluate(train_state.params, X[0], Y[0])
+            held["state"], metrics = flax_step(held["state"], x, y)
+            evaluate(held["state"].params, X[0], Y[0])
     """)
     assert_followed(kernel, report)
 
@@ -295,7 +296,8 @@ def test_stop_on_nan_stops_run_all_and_keeps_the_state(kernel):
 def test_debug_nans_still_works_and_is_left_as_it_was(kernel):
     report = kernel.profile(
         RESET
-        + "with jax.debug_nans(True):\n    for x in X[0], X[1], X[2] * np.nan:\n        params, state, _ = step(params, state, x, Y[0])",
+        + "with jax.debug_nans(True):\n    for x in X[0], X[1], X[2] * np.nan:\n"
+        + "        params, state, _ = step(params, state, x, Y[0])",
         fails=True,
     )
     assert report.error.startswith("FloatingPointError")
@@ -338,7 +340,8 @@ def test_jax_imported_inside_the_cell(tmp_path):
 
 def test_a_missing_hook_is_a_note_and_the_rest_is_measured(kernel):
     kernel.run(
-        "listen = jax.monitoring.register_event_time_span_listener\ndel jax.monitoring.register_event_time_span_listener"
+        "listen = jax.monitoring.register_event_time_span_listener\n"
+        "del jax.monitoring.register_event_time_span_listener"
     )
     kernel.run("%%tpu_profile -q\n" + RESET + LOOP.format("step"))
     kernel.run("jax.monitoring.register_event_time_span_listener = listen")

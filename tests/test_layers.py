@@ -32,7 +32,9 @@ def violations(path, source):
                 top, inner = [*name.split("."), ""][:2]
                 if top == "tpumagic":
                     # A report draws itself, through an import made only then.
-                    allowed = LEVEL.get(inner, 0) <= level or ((part, inner) == ("report", "display") and node not in tree.body)
+                    allowed = LEVEL.get(inner, 0) <= level or (
+                        (part, inner) == ("report", "display") and node not in tree.body
+                    )
                 elif top in FRAMEWORK_HOMES:
                     homes = {FRAMEWORK_HOMES[top], *["keras"] * (top in ("jax", "tensorflow"))}  # Keras runs on those
                     allowed = part == "frameworks" and path.parts[1] in homes

@@ -11,7 +11,9 @@ from pytest import approx  # noqa: PT013
 import tpumagic
 
 
-@pytest.mark.parametrize("framework", [pytest.param(name, marks=pytest.mark.needs(*PROGRAMS[name][1])) for name in PROGRAMS])
+@pytest.mark.parametrize(
+    "framework", [pytest.param(name, marks=pytest.mark.needs(*PROGRAMS[name][1])) for name in PROGRAMS]
+)
 def test_the_estimate_agrees_with_the_truth_and_with_a_trace(tmp_path, framework):
     env = {"KERAS_BACKEND": "jax" if "jax" in framework else "tensorflow", "PYTHONPATH": str(Path(__file__).parent)}
     with Kernel(cwd=tmp_path, env=env) as kernel:

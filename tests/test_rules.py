@@ -25,7 +25,9 @@ def record(shares=(), curves=None, mxu=None, **facts):
     breakdown["busy"] = 100 - sum(breakdown.values())
     series = {name: Series(list(range(1, len(values) + 1)), values) for name, values in (curves or {}).items()}
     idle = 1 - breakdown["busy"] / 100
-    report = Report("", "finished", 100, breakdown, idle_fraction=idle, idle_source="estimate", series=series, mxu_fraction=mxu)
+    report = Report(
+        "", "finished", 100, breakdown, idle_fraction=idle, idle_source="estimate", series=series, mxu_fraction=mxu
+    )
     facts = {"framework": "keras-jax", "device_kind": "TPU", "steps": 1000, "calls": 1000} | facts
     return Record(report, Facts(**facts), list(shares), compiled_here=True, chip=CHIPS["v5e"])
 
@@ -39,7 +41,9 @@ def idle(cause, seconds, gaps=1000):
 
 
 def test_a_quarter_idle_from_calling_the_device_gets_a_concrete_cure():
-    (finding,) = diagnose(record([idle("dispatch", 19), idle("input", 1), idle("sync", 5)], framework="keras-tensorflow"))
+    (finding,) = diagnose(
+        record([idle("dispatch", 19), idle("input", 1), idle("sync", 5)], framework="keras-tensorflow")
+    )
     assert (finding.code, finding.line, finding.seconds_lost) == ("dispatch-bound", 2, 25)
     assert "1.3x faster" in finding.message
     assert finding.fix.endswith("steps_per_execution=8)")
@@ -95,7 +99,11 @@ def test_no_curve_makes_a_rule_raise_or_speak_twice(loss, rates):
 
 @pytest.mark.parametrize(
     ("used_mib", "expected"),
-    [(lambda step: 100 + step, ["memory-growth"]), (lambda step: 100 + 5 * min(step, 100), []), (lambda step: 900 * (step > 500), [])],
+    [
+        (lambda step: 100 + step, ["memory-growth"]),
+        (lambda step: 100 + 5 * min(step, 100), []),
+        (lambda step: 900 * (step > 500), []),
+    ],
 )
 def test_memory_must_keep_growing(used_mib, expected):
     memory = [Memory(step, used_mib(step) * 2**20, "device memory") for step in range(0, 1000, 50)]

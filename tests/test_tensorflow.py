@@ -109,7 +109,8 @@ def test_repeat_on_device(kernel):
 
 def test_a_wait_for_batches_inside_the_graph_is_idle_time(kernel):
     kernel.run("""
-        slow = tf.data.Dataset.range(60).map(lambda i: tf.numpy_function(lambda i: time.sleep(0.02) or i, [i], tf.int64))
+        nap = lambda i: time.sleep(0.02) or i
+        slow = tf.data.Dataset.range(60).map(lambda i: tf.numpy_function(nap, [i], tf.int64))
         slow = tf.data.Dataset.zip(slow, dataset.repeat()).map(lambda _, batch: batch)
     """)
     report = kernel.profile("iterator = iter(slow)\nfor _ in range(6):\n    many(iterator, tf.constant(10))")

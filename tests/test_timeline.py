@@ -12,7 +12,9 @@ from tpumagic.events import Activity, Busy, Pause, Sample, Site
 from tpumagic.timeline import Timeline
 
 times = st.floats(-5, 25)
-ACTIVITIES = [Activity(cause, Site(n, f"line {n}", "")) for n, cause in enumerate(("input", "sync", "dispatch", "host"))]
+ACTIVITIES = [
+    Activity(cause, Site(n, f"line {n}", "")) for n, cause in enumerate(("input", "sync", "dispatch", "host"))
+]
 events = st.lists(
     st.builds(Busy, times, times)
     | st.builds(Pause, times, times, st.sampled_from(["startup", "recompile", "input"]))
@@ -53,7 +55,14 @@ def test_busy_time_is_the_union_in_any_order(pairs, order):
 
 def test_first_compiles_are_start_up_and_hidden_compiles_are_free():
     summary = summarise(
-        [Busy(2, 6), Pause(5, 8, "startup"), Busy(8, 14), Pause(9, 11, "recompile"), Pause(14, 15, "recompile"), Busy(15, 20)]
+        [
+            Busy(2, 6),
+            Pause(5, 8, "startup"),
+            Busy(8, 14),
+            Pause(9, 11, "recompile"),
+            Pause(14, 15, "recompile"),
+            Busy(15, 20),
+        ]
     )
     assert {cause: s for cause, s in summary.breakdown.items() if s} == {"busy": 15, "startup": 4, "recompile": 1}
     assert summary.idle_fraction == approx(1 / 16)
@@ -78,7 +87,11 @@ def simulate(*lines, step=0.02):
     return {cause: seconds / 300 for cause, seconds in summary.breakdown.items()}, summary
 
 
-LOAD, WORK, READ = Activity("input", Site(2, "", "")), Activity("host", Site(3, "", "")), Activity("host", Site(4, "", ""))
+LOAD, WORK, READ = (
+    Activity("input", Site(2, "", "")),
+    Activity("host", Site(3, "", "")),
+    Activity("host", Site(4, "", "")),
+)
 
 
 def test_host_work_that_the_device_hides_is_not_idle():

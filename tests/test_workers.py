@@ -220,7 +220,8 @@ HOST = """
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
     address, rank = sys.argv[1], int(sys.argv[2])
-    jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+    on_loopback = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, 2, rank, **on_loopback)
     mesh = Mesh(np.array(jax.devices()), ("data",))
     place = lambda spec, array: jax.make_array_from_process_local_data(NamedSharding(mesh, spec), array)
     w, x = place(PartitionSpec(), np.ones((8, 8), "float32")), place(PartitionSpec("data"), np.ones((4, 8), "float32"))

@@ -290,6 +290,12 @@ _STARTUP = (
 _RUNNING = (
     KnownError(
         "known-error",
+        "transformers looks for Hub kernels whenever a model changes mode, and has none for the XLA device.",
+        "Call model.train() before model.to(device), or use an earlier transformers.",
+        ("Unsupported device type 'xla'",),
+    ),
+    KnownError(
+        "known-error",
         "The TPU worker died, and this message does not say why. With a large model the usual cause is memory.",
         "Restart the kernel, lower the batch size, and do not cache() the validation set.",
         ("Socket closed",),

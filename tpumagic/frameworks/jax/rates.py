@@ -73,7 +73,7 @@ class StepRate:
         self._sink = sink
         self._offset = Offset()
         frame = next(user_frames(caller), None)
-        values = [call.function, *(statement_values(frame) if frame else ())]
+        values = [call.function, *call.args, *call.kwargs.values(), *(statement_values(frame) if frame else ())]
         found = captures(*values)
         self._found = found + [_held(member(value, "tx")) for value in values] + [_held(value) for value in values]
         self._optimizer = next((c for c in self._found if is_optimizer(c.read())), None)
