@@ -16,7 +16,7 @@ DATA = f"""
     batches = list(zip(X, Y))
 
     def read(index, seconds):
-        time.sleep(seconds)
+        time.sleep(seconds * pace)
         return batches[index]
 
     def loader(seconds):
@@ -28,11 +28,11 @@ DATA = f"""
             yield from pool.map(read, range(len(batches)), [seconds] * len(batches))
 
     def score(seconds):
-        until = time.perf_counter() + seconds
+        until = time.perf_counter() + seconds * pace
         while time.perf_counter() < until:
             pass
 
-    STEP_SECONDS = 0.025
+    STEP_SECONDS, pace = 0.025, 1  # where a step takes another time, pace keeps the delays in proportion
 """
 
 JAX = """
@@ -131,6 +131,13 @@ TORCH_XLA = """
                 torch_xla.sync()
             return loss
         torch_xla.sync(wait=True)
+
+    new()
+    for count in 2, 10:
+        start = time.perf_counter()
+        for batch in batches[:count]:
+            step(batch).item()
+    pace = (time.perf_counter() - start) / count / STEP_SECONDS
 """
 
 PROGRAMS = {

@@ -188,6 +188,7 @@ CASES = {
     "torch_xla": [
         *loop_cases(CALL),
         sync_case(CALL, "loss.item()"),
+        sync_case(CALL, "float(loss)"),
         shape_case(CALL, "`x` changed shape", "new(tiny=True)"),
         Case(
             "missing-sync",

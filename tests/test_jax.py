@@ -38,6 +38,18 @@ PRELUDE = """
         expected_losses.append(float(loss))
     expected_bytes = np.asarray(params["w"]).tobytes()
 
+    from flax.training.train_state import TrainState
+    donating = jax.jit(make_step(tx), donate_argnums=(0, 1))
+
+    def body(carry, batch):
+        *carry, loss = make_step(tx)(*carry, *batch)
+        return tuple(carry), loss
+
+    @jax.jit
+    def flax_step(state, x, y):
+        loss, grads = jax.value_and_grad(loss_fn)(state.params, x, y)
+        return state.apply_gradients(grads=grads), {"accuracy": loss * 0, "loss": loss}
+
     compiles = []
     note_compile = lambda event, *_, **__: "backend_compile" in event and compiles.append(event)
     jax.monitoring.register_event_duration_secs_listener(note_compile)
@@ -114,11 +126,7 @@ def test_pmap(kernel):
 
 
 def test_scan_counts_each_step_whatever_its_length(kernel):
-    kernel.run(
-        RESET
-        + "def body(carry, batch):\n    *carry, loss = make_step(tx)(*carry, *batch)\n    return tuple(carry), loss\n"
-        + "many = jax.jit(lambda carry, batch: jax.lax.scan(body, carry, batch))"
-    )
+    kernel.run(RESET + "many = jax.jit(lambda carry, batch: jax.lax.scan(body, carry, batch))")
     report = kernel.profile("""
         for a, b in (0, 5), (5, 10), (10, 13), (13, 18), (18, 21), (21, 24):
             (params, state), losses = many((params, state), (X[a:b], Y[a:b]))
@@ -140,13 +148,6 @@ def test_repeat_on_device_with_state_that_is_not_on_the_device_yet(kernel):
 
 def test_a_flax_train_state_with_metrics_and_validation(kernel):
     kernel.run("""
-        from flax.training.train_state import TrainState
-
-        @jax.jit
-        def flax_step(state, x, y):
-            loss, grads = jax.value_and_grad(loss_fn)(state.params, x, y)
-            return state.apply_gradients(grads=grads), {"accuracy": loss * 0, "loss": loss}
-
         evaluate = jax.jit(loss_fn)
         held = {"state": TrainState.create(apply_fn=None, params=fresh(), tx=tx)}
     """)
@@ -266,7 +267,6 @@ def test_no_array_is_kept_alive(kernel):
 
 def test_stopping_keeps_donated_state_that_lives_in_a_function(kernel):
     kernel.run("""
-        donating = jax.jit(make_step(tx), donate_argnums=(0, 1))
         def train(params, state):
             for epoch in range(1000):
                 for x, y in batches:
@@ -348,3 +348,81 @@ def test_a_missing_hook_is_a_note_and_the_rest_is_measured(kernel):
     report = kernel.last_report
     assert any(note.startswith("Could not time JAX's compiles") for note in report.notes)
     assert_followed(kernel, report)
+
+
+@pytest.mark.parametrize(
+    ("beside", "steps"),
+    [
+        ("other, other_state, _ = twin(other, other_state, x, y)", 24),  # as in a GAN
+        ("other = average(other, params) if i % 6 == 0 else other", 24),
+        ("x = normalise(x)", 24),
+    ],
+)
+def test_other_compiled_functions_do_not_take_over_the_count(kernel, beside, steps):
+    kernel.run("""
+        plain = optax.sgd(0.1)
+        sgd_step, twin = jax.jit(make_step(plain)), jax.jit(lambda *a: make_step(plain)(*a))
+        average = jax.jit(lambda a, b: jax.tree.map(lambda a, b: (a + b) / 2, a, b))
+        normalise = jax.jit(lambda x: x / 2)
+        params, state, other, other_state = fresh(), plain.init(fresh()), fresh(), plain.init(fresh())
+    """)
+    report = kernel.profile(
+        f"""
+        prepared = [normalise(x) for x in list(X) * 2]
+        for i, (x, y) in enumerate(batches * 2):
+            params, state, loss = sgd_step(params, state, x, y)
+            {beside}
+        """,
+        f"--steps {steps}",
+    )
+    assert (report.status, report.steps, kernel.value("i")) == ("stopped", steps, steps - 1)
+
+
+def test_a_running_total_is_not_taken_for_the_loss(kernel):
+    kernel.run(RESET + "adding = jax.jit(lambda total, *a: (lambda p, s, l: (p, s, total + l))(*step(*a)))")
+    report = kernel.profile("""
+        total_loss = jnp.zeros(())
+        for x, y in batches:
+            params, state, total_loss = adding(total_loss, params, state, x, y)
+    """)
+    assert (report.steps, "loss-diverging" in codes(report)) == (24, False)
+    assert any("running total" in note for note in report.notes)
+
+
+def test_scan_outside_jit(kernel):
+    assert kernel.profile(RESET + "carry, losses = jax.lax.scan(body, (params, state), (X, Y))").steps == 24
+
+
+def test_a_functions_variables_are_neither_kept_nor_changed(kernel):
+    kernel.run("""
+        def keeps_nothing():
+            held = TrainState.create(apply_fn=None, params=fresh(), tx=tx)
+            first = weakref.ref(held.params["w"])
+            for x, y in batches:
+                held, metrics = flax_step(held, x, y)
+            return first() is None
+
+        def keeps_its_config(widths=(8, 3)):
+            config = locals()
+            params, state = fresh(), tx.init(fresh())
+            for x, y in batches:
+                params, state, loss = step(params, state, x, y)
+            return list(config)
+    """)
+    kernel.profile("results = keeps_nothing(), keeps_its_config()")
+    assert kernel.value("results") == [True, ["widths"]]
+
+
+def test_stopping_skips_the_rest_of_the_epoch_and_cuts_later_loops_short(kernel):
+    kernel.run("""
+        def two_phases(params, state):
+            for epoch in range(3):
+                for x, y in batches:
+                    params, state, loss = donating(params, state, x, y)
+                raise AssertionError("the epoch's tail ran")
+            for x, y in batches:
+                params, state, loss = donating(params, state, x, y)
+            return params, state
+    """)
+    report = kernel.profile(RESET + "params, state = two_phases(params, state)", "--steps 5")
+    assert (report.status, report.steps, kernel.value("int(state[0].count)")) == ("stopped", 6, 6)

@@ -181,3 +181,28 @@ def test_a_probe_that_raises_becomes_a_note(kernel):
     kernel.run("broken.stop()")
     assert "Could not follow Keras's training: OSError: moved" in kernel.last_report.notes
     assert kernel.value("plain.get_weights()[0].tobytes() == model.get_weights()[0].tobytes()")
+
+
+def test_a_random_rate_is_not_drawn_again(kernel):
+    cell = "rng = np.random.default_rng(0)\nfit(build(lambda: rng.uniform(0.09, 0.11)))\ndrawn = rng.random()"
+    kernel.run(cell)
+    plain = kernel.value("drawn")
+    kernel.profile(cell)
+    assert kernel.value("drawn") == plain
+
+
+def test_a_model_that_the_cell_drops_is_freed(kernel):
+    cell = """
+        import gc, weakref
+        fold = build()
+        fit(fold, 1)
+        alive = [weakref.ref(fold), weakref.ref(fold.optimizer)]
+        del fold
+        __import__("time").sleep(0.3)
+        gc.collect()
+        alive = [ref() is not None for ref in alive]
+    """
+    kernel.run(cell)
+    plain = kernel.value("alive")
+    kernel.profile(cell)
+    assert kernel.value("alive") == plain == [False, False]

@@ -152,3 +152,14 @@ def test_spmd(tmp_path):
     assert (sharded.devices_used, sharded.devices_available, unsharded.devices_used) == (2, 2, 1)
     assert "single-replica" not in codes(sharded)
     assert "not sharded" in next(f.message for f in unsharded.findings if f.code == "single-replica")
+
+
+def test_an_optimizer_that_calls_its_parent_steps_once(kernel):
+    kernel.run("""
+        class Mine(torch.optim.SGD):
+            def step(self):
+                return super().step()
+        reset()
+        optimizer = Mine(model.parameters(), lr=0.1)
+    """)
+    assert kernel.profile("for x, y in MpDeviceLoader(loader, device):\n    loss = step(x, y)").steps == 24

@@ -61,7 +61,7 @@ class TestTorchXla:
         assert report.series["loss"].steps == list(range(1, 31))
         assert report.series["loss"].values[-1] < report.series["loss"].values[0] / 2
         assert report.series["learning_rate"].values == [0.05] * 30
-        assert (codes(report), report.findings[0].line) == (["input-bound"], 2)
+        assert (codes(report)[0], report.findings[0].line) == ("input-bound", 2)
         assert "for step, x in enumerate(batches(" in report.findings[0].message
 
     def test_the_slow_device_is_named(self, kernel):
@@ -130,6 +130,15 @@ class TestTorchXla:
             for worker in workers: worker.join()
         """)
         assert (report.steps, report.devices_used, codes(report)[0]) == (25, 3, "straggler")
+
+    def test_a_pool_that_closes_is_no_error(self, kernel):
+        report = kernel.profile("""
+            import multiprocessing
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.starmap(train, [(0, 60, (0.02,))])
+        """)
+        assert "known-error" not in codes(report)
+        assert any("SIGTERM" in note for note in report.notes)
 
     def test_spawned_workers_are_reported_as_unseen(self, kernel):
         report = kernel.profile("""

@@ -110,6 +110,7 @@ class Facts:
     host_index: int | None = None
     host_count: int | None = None
     runs_on_host: bool = False  # each op runs on the training thread, as in plain PyTorch
+    weights_are_new: bool = False  # where no compile tells
     unused_xla_device: str | None = None
     batch_unsharded: bool = False
     global_batch: int | None = None

@@ -7,6 +7,8 @@ from tpumagic.report import Finding
 
 # A healthy run compiles again for a short last batch, and once more as its state settles into its final types.
 FEWEST_RECOMPILES = 4
+# With no changed argument to point at, a few compiles far apart are new models, as in cross-validation.
+UNEXPLAINED_STEP_SHARE = 0.1
 # A GAN's critic takes a few steps between syncs on purpose.
 MOST_STEPS_WITHOUT_SYNC = 5
 FALLBACK_STEP_SHARE = 0.25
@@ -16,6 +18,8 @@ def recompilation(record: Record) -> Finding | None:
     seconds = record.report.breakdown["recompile"]
     worst = max(record.recompiles, key=lambda found: found.steps, default=None)
     if worst is None or worst.steps < FEWEST_RECOMPILES or seconds < NOTE_SHARE * record.steady_seconds:
+        return None
+    if not worst.change and worst.steps < UNEXPLAINED_STEP_SHARE * (record.facts.steps or 0):
         return None
     site = worst.site
     cause = f": {worst.change}" if worst.change else ""

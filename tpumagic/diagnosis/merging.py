@@ -5,13 +5,13 @@ from dataclasses import replace
 from statistics import fmean, median
 
 from tpumagic.curves import BusyShares, Curve
-from tpumagic.diagnosis.record import FEWEST_STEPS
+from tpumagic.diagnosis.record import FEWEST_STEPS, MOST_LINES
 from tpumagic.diagnosis.rules import IDLE_CODES, ranked
 from tpumagic.errors import InvalidValue
 from tpumagic.report import CAUSES, Finding, LineCost, Report, Series, TimeSeries
 
 STRAGGLER_SHARE = 0.2  # of its time after start-up; TraceML's line for critical overhead
-MOST_LINES = 10
+FEWEST_STRAGGLER_SECONDS = 0.3  # less may be the scheduler's doing
 _WORST_FIRST = ("failed", "interrupted", "stopped", "running", "finished")
 
 
@@ -142,7 +142,10 @@ def _straggler(parts: dict[str, Report]) -> tuple[str, Finding] | None:
     extra_per_step, slow = max(candidates)
     report = timed[slow]
     seconds = extra_per_step * (report.steps or 1)
-    if seconds < STRAGGLER_SHARE * (report.wall_seconds - report.breakdown["startup"]) or extra_per_step < 0.002:
+    if (
+        seconds < STRAGGLER_SHARE * (report.wall_seconds - report.breakdown["startup"])
+        or seconds < FEWEST_STRAGGLER_SECONDS
+    ):
         return None
     message = f"The others wait for {slow}, which needs {1000 * extra_per_step:.3g} ms more for each step."
     cure = "Give each one an equal share of the data, and keep logging and saving on a single one rare."

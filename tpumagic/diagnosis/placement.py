@@ -13,7 +13,7 @@ def not_on_accelerator(record: Record) -> Finding | None:
         if facts.framework == "torch":
             message += ' A line such as `"cuda" if torch.cuda.is_available() else "cpu"` never picks a TPU.'
         site = facts.step_site
-    elif record.chip and facts.framework is None and report.status == "finished" and not record.has_workers:
+    elif record.chip and facts.framework is None and report.status == "finished" and not record.has_unseen_workers:
         if report.idle_source == "counters" and report.idle_fraction != 1:
             return None
         message = (

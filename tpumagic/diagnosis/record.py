@@ -9,6 +9,7 @@ from tpumagic.timeline import IdleShare
 
 # Below this, one slow step or one odd batch would decide the verdict.
 FEWEST_STEPS = 10
+MOST_LINES = 10  # in a report
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Record:
     error_text: str | None = None  # with the errors that caused it
     error_line: int | None = None
     is_worker: bool = False
-    has_workers: bool = False
+    has_unseen_workers: bool = False
 
     @property
     def steady_seconds(self) -> float:
@@ -45,7 +46,7 @@ class Record:
     @property
     def model_is_new(self) -> bool:
         """As far as can be told: a step that was compiled in an earlier cell has trained before."""
-        return self.compiled_here or self.facts.runs_on_host
+        return self.compiled_here or self.facts.weights_are_new
 
     @property
     def device(self) -> str:

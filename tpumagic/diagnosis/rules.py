@@ -1,5 +1,6 @@
 """Runs every rule, and keeps one finding for each cause."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 
 from tpumagic.diagnosis import efficiency, failures, graphs, idle, placement, training
@@ -59,9 +60,11 @@ def diagnose(record: Record, rules: Iterable[Rule] = RULES) -> list[Finding]:
 
 
 def ranked(findings: Iterable[Finding], ignore: Collection[str] = ()) -> list[Finding]:
-    """Errors, then warnings by the seconds that they cost, then notes."""
+    """Errors, warnings, then notes. Among warnings, what spoils the run comes before what only costs it time."""
 
     def rank(finding: Finding) -> tuple[int, float]:
-        return _SEVERITIES.index(finding.severity), 0 if finding.severity == "error" else -(finding.seconds_lost or 0)
+        return _SEVERITIES.index(finding.severity), 0 if finding.severity == "error" else -(
+            finding.seconds_lost or math.inf
+        )
 
     return sorted((finding for finding in findings if finding.code not in ignore), key=rank)

@@ -31,11 +31,11 @@ class CellRun(Run):
         if body.last_value and not self._session.stopper.was_armed:
             yield body.last_value
 
-    def _scope(self, caller: FrameType) -> tuple[StackReader, dict[str, Any], Stopper]:
+    def _scope(self, caller: FrameType) -> tuple[StackReader, Stopper, dict[str, Any]]:
         def is_the_cell(frame: FrameType) -> bool:
             return frame.f_code.co_filename == self._filename and frame.f_code.co_name == "<module>"
 
-        return StackReader(self._filename, caller), self._variables, Stopper(is_the_cell, None)
+        return StackReader(self._filename, caller), Stopper(is_the_cell, None), self._variables
 
     def __enter__(self) -> Run:
         with as_usage_error():

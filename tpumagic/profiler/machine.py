@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from tpumagic.frameworks.common.shield import Shield
 from tpumagic.hardware.counters import CounterPoller
-from tpumagic.hardware.host import detect_host, package_versions
+from tpumagic.hardware.host import Host, detect_host, package_versions
 from tpumagic.hardware.host_use import HostMeter
 from tpumagic.report import CAUSES, DeviceUse, Environment, Report
 
@@ -12,8 +13,9 @@ FEWEST_COMPARED_SECONDS, DISAGREEMENT = 15.0, 0.15
 
 
 class Machine:
-    def __init__(self) -> None:
-        host = detect_host()
+    def __init__(self, shield: Shield) -> None:
+        self._guard = shield.guard
+        host = shield.guard("recognise the host", detect_host)() or Host("local", None, None, None)
         self.chip = host.chips.chip if host.chips else None
         self._devices = host.chips.devices if host.chips else None
         self.environment = Environment(
@@ -23,18 +25,18 @@ class Machine:
             host_memory_bytes=host.memory_bytes,
             host_index=host.index,
             host_count=host.count,
-            versions=package_versions(),
+            versions=shield.guard("read the versions", package_versions)() or {},
         )
         self._meter = HostMeter()
         self._counters = CounterPoller() if self.chip else None
 
     def start(self) -> None:
         if self._counters:
-            self._counters.start()
+            self._guard("start reading the TPU's counters", self._counters.start)()
 
     def stop(self) -> None:
         if self._counters:
-            self._counters.stop()
+            self._guard("stop reading the TPU's counters", self._counters.stop)()
 
     def add_readings(self, report: Report) -> Report:
         report = replace(report, host=self._meter.read())

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tpumagic.curves import Curve
 from tpumagic.diagnosis.graphs import FEWEST_RECOMPILES
 from tpumagic.diagnosis.idle import NOTE_SHARE
-from tpumagic.diagnosis.record import Recompiles, Record
+from tpumagic.diagnosis.record import MOST_LINES, Recompiles, Record
 from tpumagic.events import (
     UNTIMED_CALL_SECONDS,
     Busy,
@@ -29,7 +29,7 @@ from tpumagic.timeline import IdleShare, Summary, Timeline
 
 MAIN_CURVES = ("loss", "learning_rate")
 MAIN_POINTS, OTHER_POINTS, LIVE_POINTS = 10_000, 2000, 600
-MOST_CURVES, MOST_LINES, MOST_SITES, MOST_MEMORY_POINTS = 18, 10, 1000, 200
+MOST_CURVES, MOST_SITES, MOST_MEMORY_POINTS = 18, 1000, 200
 LIVE_LAG_SECONDS = 3.0
 # With shorter calls, what happens inside a call, or between its end and our seeing it, is no longer negligible.
 SHORT_CALL_SECONDS = {"jax": 0.01, "keras-jax": 0.01, "tensorflow": 0.025, "keras-tensorflow": 0.025}

@@ -1,10 +1,11 @@
 """One profiled run, from `profile()` to its report."""
 
+import math
 import os
 import sys
-import traceback
 from asyncio import CancelledError
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,21 +13,20 @@ from time import perf_counter
 from types import FrameType, TracebackType
 from typing import Any
 
-from tpumagic.diagnosis.merging import merge
-from tpumagic.diagnosis.record import Record
-from tpumagic.diagnosis.rules import RULES, diagnose, ranked
 from tpumagic.display.panel import open_panel
 from tpumagic.errors import TpumagicError
 from tpumagic.frameworks.common.probe import Lane
 from tpumagic.frameworks.common.stacks import StackReader
 from tpumagic.profiler import history
+from tpumagic.profiler.assembly import Assembly
 from tpumagic.profiler.machine import Machine
 from tpumagic.profiler.options import Options, checked_options
+from tpumagic.profiler.sampler import resume_collection
 from tpumagic.profiler.session import Session
 from tpumagic.profiler.stopping import Stopper, StopRun
 from tpumagic.profiler.trace_window import TraceWindow
 from tpumagic.profiler.workers import Worker, Workers
-from tpumagic.report import CAUSES, Finding, Report
+from tpumagic.report import CAUSES, Report
 from tpumagic.report.files import PathLike
 from tpumagic.report.model import Status
 
@@ -49,18 +49,18 @@ class Run:
     def report(self) -> Report:
         """While the run is going, the figures so far."""
         if _active is self:
-            return self._snapshot()
+            return self._assembly.snapshot()
         if self._report is None:
             raise TpumagicError("This run has not started. Use it as `with tpumagic.profile() as run:`.")
         return self._report
 
-    def _scope(self, caller: FrameType) -> tuple[StackReader, dict[str, Any], Stopper]:
-        """What line numbers refer to, the variables there, and what ends the run there."""
+    def _scope(self, caller: FrameType) -> tuple[StackReader, Stopper, dict[str, Any]]:
+        """What line numbers refer to, what ends the run there, and the variables there."""
         code = caller.f_code
         return (
             StackReader(code.co_filename, caller.f_back),
-            caller.f_globals,
             Stopper(lambda frame: frame.f_code is code, caller.f_lineno),
+            caller.f_globals,
         )
 
     def __enter__(self) -> "Run":
@@ -68,25 +68,26 @@ class Run:
         if _session:
             raise TpumagicError("A run is already being profiled. Remove the inner %%tpu_profile or profile().")
         settings = self._options
-        stacks, variables, stopper = self._scope(sys._getframe(1))
-        self._machine = Machine()
-        self._session = session = Session(settings, stacks, stopper, variables)
-        guard = session.shield.guard
-        name = settings.name or history.next_name()
+        self._session = session = Session(settings, *self._scope(sys._getframe(1)))
+        guard, name = session.shield.guard, settings.name or history.next_name()
+        self._machine = machine = Machine(session.shield)
         started_at = datetime.now(UTC).isoformat(timespec="seconds")
-        self._base = Report(
-            name, "running", 0.0, dict.fromkeys(CAUSES, 0.0), started_at, environment=self._machine.environment
-        )
-        self._panel = guard("show the panel", open_panel)(settings.panel) or open_panel("off")
+        base = Report(name, "running", 0.0, dict.fromkeys(CAUSES, 0.0), started_at, environment=machine.environment)
         self._trace = TraceWindow(name, session.shield) if settings.trace else None
-        self._workers = Workers(session)
-        self._process = os.getpid()
-        guard("start reading the TPU's counters", self._machine.start)()
+        self._process, self._next_save = os.getpid(), perf_counter() + FIRST_SAVE_SECONDS
         session.on_step = guard("show the panel or record a trace", self._on_step)
         session.on_tick = self._on_tick
-        self._next_save = perf_counter() + FIRST_SAVE_SECONDS
-        session.begin()
-        _active, _session = self, session
+        with ExitStack() as unless_started:  # an interrupt may come at any line of this
+            self._panel = guard("show the panel", open_panel)(settings.panel) or open_panel("off")
+            unless_started.callback(self._panel.close, None)
+            unless_started.callback(machine.stop)
+            unless_started.callback(session.finish, wait_for_device=False)
+            self._workers = Workers(session)
+            self._assembly = Assembly(session, self._workers, machine, base)
+            machine.start()
+            session.begin()
+            _active, _session = self, session
+            unless_started.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
@@ -96,6 +97,9 @@ class Run:
             return False
         session, guard = self._session, self._session.shield.guard
         interrupt = None
+        if isinstance(error, Exception) and session.stopper.has_jumped:
+            session.shield.note(f"The code after the loop that was cut short raised {type(error).__name__}.")
+            error = StopRun(0)
         try:
             end = session.finish(wait_for_device=error is None or isinstance(error, StopRun))
         except KeyboardInterrupt as caught:  # while waiting for the device; the report is still owed
@@ -103,7 +107,7 @@ class Run:
             end = perf_counter()
         finally:
             _active = _session = None
-            guard("stop reading the TPU's counters", self._machine.stop)()
+            self._machine.stop()
             if self._trace:
                 guard("record a trace", self._trace.close)()
         try:
@@ -119,7 +123,7 @@ class Run:
     def _conclude(self, end: float, error: BaseException | None) -> None:
         guard = self._session.shield.guard
         status = _status(error, self._session.stopper.was_armed)
-        base = replace(self._base, status=status)
+        base = replace(self._assembly.base, status=status)
         if status == "failed" and error:
             base = replace(
                 base, error=f"{type(error).__name__}: {guard('read the error', str)(error)}"[:MOST_ERROR_CHARACTERS]
@@ -127,77 +131,28 @@ class Run:
         if self._trace and status != "interrupted":
             base = replace(base, trace=guard("read the trace", self._trace.summary)())
         seconds = end - self._session.start
-        report = guard("build the report", self._assemble)(base, end, error if status == "failed" else None)
+        report = guard("build the report", self._assembly.report)(base, end, error if status == "failed" else None)
         report = report or replace(base, wall_seconds=seconds, breakdown=base.breakdown | {"unexplained": seconds})
         if self._options.stop_on_nan and report.status == "finished" and _first_nan_step(report):
             report = replace(report, status="stopped")
-        self._save(self._with_notes(report))
-        self._report = self._with_notes(report)
+        self._save(self._assembly.with_notes(report))
+        self._report = self._assembly.with_notes(report)
         history.remember(self._report)
+        self._session.probes.attached = {}  # they know the user's functions
 
     def _raise_if_nan(self) -> None:
         __tracebackhide__ = True
         if self._options.stop_on_nan and self.report.status == "stopped" and (step := _first_nan_step(self.report)):
             raise TpumagicError(f"Stopped, because the loss was not finite at step {step:,}.") from None
 
-    def _assemble(self, base: Report, now: float, error: BaseException | None = None, whole: bool = False) -> Report:
-        session, workers, chip = self._session, self._workers, self._machine.chip
-        with session.lock:
-            (recorder,) = session.recorders.values()
-            record = recorder.record(base, now, chip, whole)
-            parts = {} if record.facts.steps else session.shield.guard("read the workers' reports", workers.reports)()
-        report, extra = record.report, []
-        if parts:
-            job = merge(parts, now - session.start if base.status != "running" else 0.0)
-            status = "stopped" if (base.status, job.status) == ("finished", "stopped") else base.status
-            batch = job.environment.global_batch
-            environment = replace(job.environment, global_batch=batch and batch * len(parts))
-            available = max(job.devices_available or 0, job.devices_used or 0) or None
-            report = replace(job, status=status, error=base.error, environment=environment, devices_available=available)
-            extra = list(job.findings)
-            if base.status != "running" and (deaths := workers.deaths()):
-                report = replace(report, notes=[*deaths, *report.notes])
-                if base.status != "interrupted":
-                    extra.insert(0, Finding("known-error", "error", deaths[0], _WORKER_DIED))
-            record = Record(report, chip=chip)
-        elif workers.any_unseen and report.idle_fraction is None:
-            report = replace(report, notes=[*report.notes, workers.unseen_note()])
-        record = replace(
-            record, report=self._machine.add_readings(report), has_workers=bool(parts) or workers.any_unseen
-        )
-        if error:
-            frames = [
-                line
-                for frame, line in traceback.walk_tb(error.__traceback__)
-                if frame.f_code.co_filename == session.stacks.cell_file
-            ]
-            record = replace(record, error_text=_error_text(error), error_line=frames[-1] if frames else None)
-        return self._judge(record, extra)
-
-    def _judge(self, record: Record, from_workers: Iterable[Finding] = ()) -> Report:
-        guard = (_session or self._session).shield.guard
-        rules = RULES[:1] if record.has_workers and record.report.steps and not record.facts.steps else RULES
-        found = {f.code: f for f in diagnose(record, [guard(f"check for {rule.__name__}", rule) for rule in rules])}
-        found |= {finding.code: finding for finding in from_workers}
-        return replace(record.report, findings=ranked(found.values(), self._options.ignore))
-
-    def _with_notes(self, report: Report) -> Report:
-        notes = [*report.notes, *self._session.shield.notes.values()]
-        if self._options.loss and "loss" not in report.series and report.status != "running":
-            notes.append(f"No loss was plotted: `{self._options.loss_text}` had no value at any step.")
-        return replace(report, notes=list(dict.fromkeys(notes)))
-
-    def _snapshot(self, whole: bool = False) -> Report:
-        return self._with_notes(self._assemble(self._base, perf_counter(), whole=whole))
-
     def _on_step(self, lane: Lane) -> None:
         if self._trace:
             self._trace.on_step(lane)
-        self._panel.refresh_if_overdue(self._snapshot)
+        self._panel.refresh_if_overdue(self._assembly.snapshot)
 
     def _on_tick(self) -> None:
         guard = self._session.shield.guard
-        guard("refresh the panel", self._panel.refresh)(self._snapshot)
+        guard("refresh the panel", self._panel.refresh)(self._assembly.snapshot)
         if self._trace:
             guard("record a trace", self._trace.on_tick)()
         # Until a framework has been seen, this may be any host of a pod, and its file's name is not known.
@@ -209,7 +164,7 @@ class Run:
             guard("save the report", self._save_partial)()
 
     def _save_partial(self) -> None:
-        report = self._snapshot(whole=True)
+        report = self._assembly.snapshot(whole=True)
         note = "This file was saved while the run was going, and the run did not live to replace it."
         self._save(replace(report, status="interrupted", notes=[note, *report.notes]))
 
@@ -221,13 +176,7 @@ class Run:
         self._session.shield.undo()
         if not (self._workers.child_may_train and self._workers.folder and os.getppid() == self._process):
             return None
-        return Worker(self._session, self._workers.folder, self._base, self._machine.chip, self._judge).session
-
-
-_WORKER_DIED = (
-    "SIGKILL usually means that the host ran out of RAM, as each worker holds its own copy of the data. For "
-    "other causes, look above the traceback."
-)
+        return Worker(self._session, self._workers.folder, self._assembly.base, self._machine.chip).session
 
 
 def _status(error: BaseException | None, was_stopped: bool) -> Status:
@@ -236,17 +185,10 @@ def _status(error: BaseException | None, was_stopped: bool) -> Status:
     return "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit | CancelledError) else "failed"
 
 
-def _error_text(error: BaseException | None) -> str:
-    chain: list[BaseException] = []
-    while error and len(chain) < 5:
-        chain.append(error)
-        error = error.__cause__
-    return "\n".join(line for cause in chain for line in traceback.format_exception_only(cause))
-
-
 def _first_nan_step(report: Report) -> int | None:
     loss = report.series.get("loss")
-    return next((s for s, value in zip(loss.steps, loss.values, strict=True) if value - value), None) if loss else None
+    points = zip(loss.steps, loss.values, strict=True) if loss else ()
+    return next((step for step, value in points if not math.isfinite(value)), None)
 
 
 def _host_path(path: Path, report: Report) -> Path:
@@ -263,6 +205,7 @@ def _after_fork_in_child() -> None:
     """Our threads are not in the child, and any lock of theirs may be held for ever. So none of it is used again."""
     global _active, _session
     run, session, _active, _session = _active, _session, None, None
+    resume_collection()
     if run:
         _session = run._session.shield.guard("measure a worker", run._become_worker)()
     elif session:

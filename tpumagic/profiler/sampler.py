@@ -14,6 +14,8 @@ from tpumagic.frameworks.common.stacks import StackReader
 SHORTEST_PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 0.002, 0.01
 SAMPLES_AT_EACH_PERIOD = 1000  # a short run needs every sample; a long one has plenty
 
+_collection_is_paused = False
+
 
 class Sampler:
     def __init__(self, stacks: StackReader, lanes: Callable[[], list[Lane]]) -> None:
@@ -53,11 +55,19 @@ def _no_collection() -> Iterator[None]:
 
     A finalizer can then let that thread run on and free them, which crashes or deadlocks (python/cpython#106883).
     """
-    must_pause = sys.version_info < (3, 12) and gc.isenabled()
-    if must_pause:
+    global _collection_is_paused
+    if sys.version_info < (3, 12) and gc.isenabled():
+        _collection_is_paused = True
         gc.disable()
     try:
         yield
     finally:
-        if must_pause:
-            gc.enable()
+        resume_collection()
+
+
+def resume_collection() -> None:
+    """Also for a child that was forked in the middle of a sample."""
+    global _collection_is_paused
+    if _collection_is_paused:
+        gc.enable()
+        _collection_is_paused = False

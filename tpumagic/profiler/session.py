@@ -4,6 +4,7 @@ import contextvars
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 from time import perf_counter
 from types import FrameType
@@ -11,6 +12,8 @@ from typing import Any
 
 import psutil
 
+from tpumagic.diagnosis.record import Record
+from tpumagic.diagnosis.rules import RULES, diagnose, ranked
 from tpumagic.events import HOST_MEMORY, Memory
 from tpumagic.frameworks.common.losses import evaluate
 from tpumagic.frameworks.common.probe import Lane
@@ -22,6 +25,7 @@ from tpumagic.profiler.options import Options
 from tpumagic.profiler.recorder import Recorder
 from tpumagic.profiler.sampler import Sampler
 from tpumagic.profiler.stopping import Stopper, StopRun
+from tpumagic.report import Report
 
 # While Python code runs, our threads wait this long for the GIL, and their time stamps are that late.
 SWITCH_INTERVAL_SECONDS = 0.00025
@@ -137,7 +141,7 @@ class Session:
 
     def stop_if_overdue(self) -> None:
         __tracebackhide__ = True
-        if self.stop_is_due and self.stopper.is_armed_here():
+        if self.stop_is_due and self.stopper.is_overdue():
             raise StopRun(0)
 
     def _plot_loss_variable(self, lane: Lane, frame: FrameType | None, assigned: bool) -> None:
@@ -207,6 +211,10 @@ class Session:
                 recorder.collect(settle_until)
             if self.options.stop_on_nan and self._only_lane and self.saw_nan():
                 self.stop_at_step = 0
+
+    def judge(self, record: Record) -> Report:
+        rules = [self.shield.guard(f"check for {rule.__name__}", rule) for rule in RULES]
+        return replace(record.report, findings=ranked(diagnose(record, rules), self.options.ignore))
 
     def saw_nan(self) -> bool:
         return any(recorder.saw_nan for recorder in self.recorders.values())

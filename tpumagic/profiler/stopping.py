@@ -25,22 +25,27 @@ class Stopper:
         """The root is the frame that holds the run: a cell's, or that with the `with` statement at `root_line`."""
         self._is_root, self._root_line = is_root, root_line
         self._earlier_tracers: dict[int, Any] = {}  # by thread
+        self._jumps_since_step: set[int] = set()  # by thread
+        self.has_jumped = False
         self._frames: list[tuple[FrameType, Any]] = []
 
     @property
     def was_armed(self) -> bool:
         return bool(self._earlier_tracers)
 
-    def is_armed_here(self) -> bool:
-        return threading.get_ident() in self._earlier_tracers
+    def is_overdue(self) -> bool:
+        """A step is beginning although no loop of the user's was left since the last, so a library drives them."""
+        thread = threading.get_ident()
+        return thread in self._earlier_tracers and thread not in self._jumps_since_step
 
     def arm(self, frame: FrameType) -> None:
         self._earlier_tracers.setdefault(threading.get_ident(), sys.gettrace())
+        self._jumps_since_step.discard(threading.get_ident())
         for own in user_frames(frame):
             is_root = self._is_root(own)
             if all(own is not armed for armed, _ in self._frames):
                 self._frames.append((own, own.f_trace))
-                own.f_trace = self._tracer(own, is_root)
+            own.f_trace = self._tracer(own, is_root)
             if is_root:
                 break
         sys.settrace(lambda *_: None)
@@ -49,7 +54,7 @@ class Stopper:
         for frame, earlier in self._frames:
             frame.f_trace = earlier
         self._frames.clear()
-        if self.is_armed_here():
+        if threading.get_ident() in self._earlier_tracers:
             sys.settrace(self._earlier_tracers[threading.get_ident()])
 
     def _tracer(self, frame: FrameType, is_root: bool) -> Callable[..., Any]:
@@ -57,15 +62,19 @@ class Stopper:
         starts = [i for i, node in enumerate(chain) if self._opens_scope(node, is_root)]
         chain = chain[max(starts, default=0) :]
         # Lines at which an exception skips no `finally` and no context manager's exit.
-        exits = {node.lineno: _line_after(chain[: i + 1]) for i, node in enumerate(chain) if isinstance(node, LOOPS)}
+        loops = [i for i, node in enumerate(chain) if isinstance(node, LOOPS)]
+        exits = {getattr(chain[i], "lineno", 0): _line_after(chain, loops[0], i) for i in loops}
         if is_root and len(chain) > 1:
             later = getattr(chain[0], "body", [])
             exits |= {statement.lineno: None for statement in later[later.index(chain[1]) + 1 :]}
 
         def trace(frame: FrameType, event: str, _: Any) -> Any:
             __tracebackhide__ = True
-            if event == "line" and frame.f_lineno in exits and (is_root or not _jump(frame, exits[frame.f_lineno])):
-                raise StopRun(0)
+            if event == "line" and frame.f_lineno in exits:
+                if is_root or not _jump(frame, exits[frame.f_lineno]):
+                    raise StopRun(0)
+                self.has_jumped = True
+                self._jumps_since_step.add(threading.get_ident())
             return trace
 
         return trace
@@ -76,16 +85,21 @@ class Stopper:
         return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
 
 
-def _line_after(chain: list[ast.AST]) -> int | None:
-    """Where the function goes on once the loop `chain[-1]` is left, unless that is out of a `with` or a `try`."""
-    for parent, node in zip(chain[-2::-1], chain[::-1], strict=False):
-        block = next(
-            b for b in (getattr(parent, name, []) for name in ("body", "orelse", "finalbody")) if node in b or not b
-        )
-        if node in block[:-1]:
-            return int(block[block.index(node) + 1].lineno)
+def _line_after(chain: list[ast.AST], outermost: int, loop: int) -> int | None:
+    """Where a function goes on once it leaves the loop `chain[loop]` and as many loops around it as it can.
+
+    A jump may not leave a `with` or a `try`, whose clean-up it would skip.
+    """
+    line = None
+    for depth in range(loop, 0, -1):
+        parent, node = chain[depth - 1], chain[depth]
+        for block in (getattr(parent, "body", []), getattr(parent, "orelse", [])):
+            if node in block[:-1]:
+                line = block[block.index(node) + 1].lineno
+                if depth <= outermost:
+                    return int(line)
         if not isinstance(parent, (ast.If, *LOOPS)):
-            break
+            return line if isinstance(parent, ast.With | ast.Try) else None
     return None
 
 

@@ -11,7 +11,6 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -19,10 +18,9 @@ from itertools import chain, count
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpumagic.diagnosis.merging import follow
-from tpumagic.diagnosis.record import Record
 from tpumagic.hardware.chips import Chip
 from tpumagic.profiler.session import Session
 from tpumagic.profiler.stopping import Stopper
@@ -30,10 +28,15 @@ from tpumagic.report import Report
 from tpumagic.report.files import read_report, write_atomically
 from tpumagic.report.model import Status
 
-PUBLISH_EVERY_SECONDS = 0.5
+PUBLISH_EVERY_SECONDS, LONGEST_SILENCE_SECONDS = 0.5, 2.0
 MOST_PROCESSES = 256
 STOP_FILE = "stop-at-step"
 STOP_NOTICE_SECONDS = 1.5
+
+
+class Death(NamedTuple):
+    was_asked_to: bool  # a pool terminates its workers as it closes, and the others once one has died
+    text: str
 
 
 class Workers:
@@ -88,22 +91,21 @@ class Workers:
             by_device.setdefault(name, []).append(replace(report, devices=devices))
         return {name: reduce(follow, by_device[name]) for name in sorted(by_device, key=lambda name: (len(name), name))}
 
-    def deaths(self) -> list[str]:
-        """A sentence on each worker that ended without a last report."""
+    def deaths(self) -> list[Death]:
+        """The workers that ended badly, first those that did so of themselves."""
         codes = {}
         for process in self._processes:
             with suppress(ValueError):  # closed
-                codes[process.pid] = process.exitcode
+                codes[process.pid] = process.exitcode or 0
         ended = []
         for path, (_, report) in self._read.items():
             pid = int(path.stem.split("-")[1])
-            if report.status == "running":
-                code = codes.get(pid)
-                how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else "did not finish"
+            if (code := codes.get(pid, 0)) > 0 or report.status == "running":
+                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "did not finish"
                 name = report.devices[0].name if report.devices else "a device"
-                text = f"The worker for {name} (process {pid}) {how}, after step {report.steps or 0:,}."
-                ended.append((code == -signal.SIGTERM, text))  # a pool terminates the others once one has died
-        return [text for _, text in sorted(ended)]
+                text = f"The worker for {name} (process {pid}) {how}. Its figures end at step {report.steps or 0:,}."
+                ended.append(Death(code == -signal.SIGTERM, text))
+        return sorted(ended)
 
     def close(self) -> None:
         if self.folder:
@@ -118,10 +120,8 @@ def _first_work_seconds(report: Report) -> float:
 class Worker:
     """The child's side. It starts no thread until it sees training, so a data loader's worker costs nothing."""
 
-    def __init__(
-        self, parent: Session, folder: Path, base: Report, chip: Chip | None, judge: Callable[[Record], Report]
-    ) -> None:
-        self._folder, self._base, self._chip, self._judge = folder, base, chip, judge
+    def __init__(self, parent: Session, folder: Path, base: Report, chip: Chip | None) -> None:
+        self._folder, self._base, self._chip = folder, base, chip
         stacks = parent.stacks.for_worker(sys._getframe())
         stopper = Stopper(lambda frame: False, None)
         self.session = Session(parent.options, stacks, stopper, parent.cell_globals)
@@ -144,7 +144,9 @@ class Worker:
         if now >= self._next_publish:
             started = thread_time()
             self._publish("running", now)
-            self._next_publish = now + max(PUBLISH_EVERY_SECONDS, 200 * (thread_time() - started))
+            self._next_publish = now + min(
+                max(PUBLISH_EVERY_SECONDS, 200 * (thread_time() - started)), LONGEST_SILENCE_SECONDS
+            )
 
     def _agree_on_stop(self, now: float) -> None:
         """All stop at one step a little ahead. One that stopped alone would strand the others in a collective."""
@@ -168,7 +170,7 @@ class Worker:
                 with session.lock:
                     end = now if status == "running" else recorder.last_work or now
                     record = recorder.record(replace(self._base, status=status), end, self._chip)
-                report = self._judge(replace(record, is_worker=True))
+                report = session.judge(replace(record, is_worker=True))
                 report = replace(report, notes=[*report.notes, *session.shield.notes.values()])
                 try:
                     write_atomically(self._folder / f"worker-{os.getpid()}-{index}.json", json.dumps(report.to_dict()))

@@ -13,6 +13,7 @@ from tpumagic.frameworks.common.source import is_user_file
 MOST_FUNCTIONS = 64
 RATE_NAME = re.compile(r"(?:^|[\W_])(lr|learning_?rate|step_?size)\W*$", re.IGNORECASE)
 _SIDE_EFFECTS = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR"}
+_READING_METHODS = ("get", "item", "numpy")
 _STATEFUL_NAMES = {"print", "next", "append", "pop", "random", "send", "update", "write"}
 
 
@@ -27,9 +28,17 @@ def captures(*roots: Any) -> list[Capture]:
 
 
 def is_safe_to_call(function: Any) -> bool:
-    """Whether one more call would go unnoticed, as far as its code shows."""
+    """Whether one more call would go unnoticed: it stores nothing, and calls no method of a library's object."""
     operations = {instruction.opname for code in _codes(function) for instruction in dis.get_instructions(code)}
-    return not (operations & _SIDE_EFFECTS or names_used(function) & _STATEFUL_NAMES)
+    if operations & _SIDE_EFFECTS or names_used(function) & _STATEFUL_NAMES:
+        return False
+    methods = [c.read() for c in captures(function) if c.label.rpartition(".")[2] not in (c.label, *_READING_METHODS)]
+    return all(not callable(value) or _codes(value) or _is_schedule(value) for value in (function, *methods))
+
+
+def _is_schedule(value: Any) -> bool:
+    module = getattr(value, "__module__", None) or ""
+    return "schedule" in module or module.startswith("optax.")
 
 
 def names_used(function: Any) -> set[str]:

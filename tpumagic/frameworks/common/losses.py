@@ -44,7 +44,7 @@ def choose_loss(outputs: Sequence[Output], function: str, caller: FrameType | No
 
 def evaluate(expression: CodeType, frame: FrameType | None, cell_globals: dict[str, Any]) -> Any:
     """The value in the innermost of the user's frames that has the expression's names; None if none has."""
-    scopes = ((own.f_globals, local_variables(own)) for own in user_frames(frame) if own.f_globals is not own.f_locals)
+    scopes = ((own.f_globals, local_variables(own)) for own in user_frames(frame) if own.f_code.co_name != "<module>")
     for global_names, local_names in (*scopes, (cell_globals, {})):
         try:
             return eval(expression, global_names, local_names)

@@ -4,12 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from tpumagic.events import Event, Points
 
 MOST_POINTS_PER_POLL = 2000
-INTENDED_EVERY_SECONDS = 0.002
+SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.002, 0.25  # between looks at the intended rate
+SIDE_EFFECT_NOTE = "The learning rate is unknown: its schedule may have side effects, so it was not called again."
 
 # The rates applied at some steps: None while they cannot be known yet, and empty if they never will be.
 Rule = Callable[[list[int]], list[float] | None]
@@ -85,12 +86,12 @@ class Rates:
 
     def compare(self, first_step: int, last_step: int, meant: Callable[[], tuple[Rule, bool] | None]) -> None:
         """`meant` gives the rule that the code would give now, and whether it differs from the compiled one."""
-        started = perf_counter()
-        if started >= self._next_look:
+        if perf_counter() >= self._next_look:
+            started = thread_time()
             if answer := meant():
                 self._meant, self._differ = answer[0], self._differ or answer[1]
-            finished = perf_counter()
-            self._next_look = finished + max(INTENDED_EVERY_SECONDS, 200 * (finished - started))
+            pause_seconds = min(max(SHORTEST_PAUSE_SECONDS, 200 * (thread_time() - started)), LONGEST_PAUSE_SECONDS)
+            self._next_look = perf_counter() + pause_seconds
         if self._meant:
             self._intended.extend(first_step, last_step, self._meant, "what the Python code gives now")
 

@@ -5,6 +5,7 @@ import functools
 import inspect
 import linecache
 import os
+import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,13 +32,14 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def local_variables(frame: FrameType) -> dict[str, Any]:
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    # Older Pythons refill one dictionary, which `locals()` shares. Left full, it keeps tensors alive.
+    if {"locals", "vars"} & set(frame.f_code.co_names):
+        return {}
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    # Before Python 3.13 the frame keeps this snapshot, and with it tensors that the function goes on to drop.
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(snapshot, dict):
-        for name, value in variables.items():
-            if hasattr(type(value), "shape") or isinstance(value, dict | list | tuple):
-                del snapshot[name]
+    snapshot.clear()
     return variables
 
 

@@ -153,6 +153,8 @@ class StackReader:
             return None
         if code.co_code[instruction] in _FETCH_OPCODES or (callee and _yields_items(self._codes[callee])):
             return "input"
+        if callee is None and _reads_a_tensor(code, instruction):
+            return "sync"
         line = _line(code, instruction)
         if callee and instruction < self._step_lines.get((entry[0], line), 0) and self._role(callee) == "user":
             return "input"  # as in step(load(index))
@@ -174,6 +176,16 @@ class StackReader:
 def _line(code: CodeType, instruction: int) -> int:
     lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
     return next(lines, None) or code.co_firstlineno
+
+
+def _reads_a_tensor(code: CodeType, instruction: int) -> bool:
+    """These are C functions, so no frame of their own gives them away."""
+    calling = ("CALL", "PRECALL", "PUSH_NULL")
+    before = [step for step in dis.get_instructions(code) if step.offset <= instruction]
+    if not before or before[-1].opname not in calling:
+        return False
+    *_, callee, last = [None, None, *(step.argval for step in before if step.opname not in calling)]
+    return last in ("item", "cpu", "block_until_ready") or (callee == "float" and isinstance(last, str))
 
 
 def _yields_items(code: CodeType) -> bool:

@@ -1,7 +1,9 @@
 """Measures JAX. Every call is seen as it is submitted, and a watcher thread sees it finish."""
 
 import sys
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from types import FrameType
@@ -42,12 +44,12 @@ class JaxProbe(Probe):
         self._compiles = Compiles(sink)
         self._counter = StepCounter()
         self._programs: dict[object, Program] = {}
-        self._rates: dict[Program, StepRate | None] = {}
+        self._rates: weakref.WeakKeyDictionary[Program, StepRate | None] = weakref.WeakKeyDictionary()
         self._step_program: Program | None = None  # the one that the report describes
         self._launched: float | None = None  # when the call now going through Python reached the device
         self._waiter = Waiter(sink.watcher)
         self._eager_rate: StepRate | None = None
-        self._watching_optax = self._on_cpu = self._placed = False
+        self._watching_optax = self._on_cpu = self._placed = self._has_loss = False
         self._describe = shield.guard("tell steps and loss from JAX calls", self._describe_call)
         self._new_rate = shield.guard("find the learning rate", StepRate)
         self._record_rate = shield.guard("follow the learning rate", StepRate.record)
@@ -129,7 +131,9 @@ class JaxProbe(Probe):
         if lane.trainer:
             lane.trainer(program, call.args, program.steps or 1)
         elif program.weights_index is not None:
-            family = self._counter.family(program.family, program.counter_index is not None)
+            family = self._counter.family(
+                program.family, program.counter_index is not None, program.loss is not None, len(outputs) == 1
+            )
             leads = self._count(lane, family, program, call, outputs, caller)
         program.calls += 1
         if program is not self._step_program and (leads or (program.calls == 1 and not facts.steps)):
@@ -141,7 +145,7 @@ class JaxProbe(Probe):
         loss = partial(_plot_loss, lane, program, first, last) if plots else None
         self._waiter.watch(lane, submitted, outputs[program.watched_index], program, loss)
         if leads:
-            self.sink.stepped(lane, caller, has_loss=self._has_loss())
+            self.sink.stepped(lane, caller, has_loss=self._has_loss)
         elif facts.calls <= CALLS_TO_DECIDE and not lane.trainer:
             self.sink.stacks.mark_step(caller)
         return True
@@ -165,15 +169,23 @@ class JaxProbe(Probe):
             key = id(call.function), outputs, id(compiled.jaxpr)
             if variant := known if compiled.jaxpr is known.compiled.jaxpr else self._programs.get(key):
                 return variant
-        if len(self._programs) >= MOST_PROGRAMS:
-            self._programs.clear()
-            self._rates.clear()
         self._compiles.ran(call)
-        self._programs[key] = program = Program(call, result, compiled, caller)
+        program = Program(call, result, compiled, caller)
+        self._remember(key, program, call.function)
         if program.weights_index is not None and not lane.trainer:
             self._rates[program] = self._new_rate(self.sink, call, program.paths, caller)
         lane.emit(Pause(started, perf_counter(), "startup"))
         return program
+
+    def _remember(self, key: object, program: Program, function: Any) -> None:
+        """Until `function` dies, and its id may be used again. Holding it would hold a Keras model."""
+        if len(self._programs) >= MOST_PROGRAMS:
+            self._programs.clear()
+        self._programs[key] = program
+        program.function = function
+        with suppress(TypeError):  # an executable takes no weak reference, and holds no model
+            program.function = weakref.ref(function, lambda _: self._programs.pop(key, None))
+        self._has_loss = self._has_loss or bool(program.loss and program.weights_index is not None)
 
     def _count(
         self, lane: Lane, family: Family, program: Program, call: hooks.Call, outputs: list[Any], caller: FrameType
@@ -181,13 +193,15 @@ class JaxProbe(Probe):
         if family.calls < CALLS_TO_DECIDE:
             family.check_feedback((call.args, call.kwargs), outputs[program.weights_index or 0])
             self.sink.stacks.mark_step(caller)
+        if program.calls < CALLS_TO_DECIDE and program.loss_comes_back(call, outputs):
+            self.sink.shield.note("The step adds its loss to a running total, which is not plotted. See tpumagic.log.")
         rate, before = self._rates.get(program), lane.facts.steps or 0
         family.runs_per_update = rate.runs_per_update if rate else 1
         steps, leads = self._counter.count(family, program.steps)
         lane.facts.steps = steps
-        if steps is None:
+        if program.steps is None:
             self.sink.shield.note("Steps are unknown: the loop inside the compiled step has no fixed length.")
-        elif leads and rate and steps > before:
+        elif leads and rate and steps and steps > before:
             counter = None if program.counter_index is None else outputs[program.counter_index]
             self._record_rate(rate, lane, before + 1, steps, call, outputs, counter)
         return leads
@@ -198,9 +212,6 @@ class JaxProbe(Probe):
         if not (current and current.family == program.family and _work(current) >= _work(program)):
             self._step_program = program
             program.describe_placement(lane.facts)
-
-    def _has_loss(self) -> bool:
-        return any(program.loss for program in self._rates)
 
     def _watch_optax(self) -> None:
         if not self._watching_optax and hasattr(sys.modules.get("optax"), "apply_updates"):
@@ -219,7 +230,7 @@ class JaxProbe(Probe):
         lane.facts.steps = steps = self._counter.count(family, 1)[0]
         if self._eager_rate and steps:
             self._record_rate(self._eager_rate, lane, steps, steps, hooks.Call(None, (), {}), [], counter)
-        self.sink.stepped(lane, caller, assigned=True, has_loss=self._has_loss())
+        self.sink.stepped(lane, caller, assigned=True, has_loss=self._has_loss)
 
     def plot(self, lane: Lane, value: Any, point: Callable[[float], None]) -> bool:
         if not isinstance(value, jax.Array):

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from types import FrameType
@@ -29,6 +30,8 @@ def name_of(function: Any) -> str:
 def is_single_op(function: Any) -> bool:
     """JAX runs each eager op as a small compiled function of its own."""
     module = getattr(function, "__module__", None) or ""
+    if module == "jax._src.dispatch" and function.__name__ == "scan":  # a whole loop, run without jit
+        return False
     return module.startswith("jax.") and module not in ("jax._src.pmap", "jax._src.interpreters.pxla")
 
 
@@ -66,7 +69,10 @@ class Program:
     """Built from one call. It keeps none of that call's arrays."""
 
     def __init__(self, call: hooks.Call, result: Any, compiled: hooks.Compiled, caller: FrameType) -> None:
-        self.function, self.compiled = call.function, compiled
+        self.compiled = compiled
+        self.function: Any = None  # a reference that its keeper may set
+        self._from_nnx = type(call.function).__module__.startswith("flax.")  # it returns (args, kwargs, result)
+        self._last_loss: weakref.ref[Any] | None = None
         self.calls = 0
         inputs = [leaf for leaf in jax.tree.leaves((call.args, call.kwargs)) if hasattr(leaf, "shape")]
         flat = jax.tree_util.tree_leaves_with_path(result)
@@ -111,7 +117,7 @@ class Program:
 
     def _loss_candidates(self, outputs: list[Any], in_state: set[int]) -> list[Output]:
         shapes = {self.replica_axes, (*self.replica_axes, self.steps)}
-        from_nnx = type(self.function).__module__.startswith("flax.")  # it returns (args, kwargs, result)
+        from_nnx = self._from_nnx
         return [
             Output(i, path[1:] if from_nnx else path)
             for i, (path, leaf) in enumerate(zip(self.paths, outputs, strict=True))
@@ -124,6 +130,15 @@ class Program:
         if self.has_loop and self.steps != 1:
             shape = shape[1:] if shape[:1] == (self.steps,) else ()
         return int(shape[0]) * math.prod(self.replica_axes) if shape else None
+
+    def loss_comes_back(self, call: hooks.Call, outputs: list[Any]) -> bool:
+        """A scalar that is passed in again is a running total. It stops being taken for the loss."""
+        last = self._last_loss and self._last_loss()
+        if last is not None and any(leaf is last for leaf in jax.tree.leaves((call.args, call.kwargs))):
+            self.loss = None
+            return True
+        self._last_loss = weakref.ref(outputs[self.loss.position]) if self.loss else None
+        return False
 
     def describe_placement(self, facts: Facts) -> None:
         place(facts, self.devices, self.is_spread)

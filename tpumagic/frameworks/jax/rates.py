@@ -1,15 +1,15 @@
 """The learning rate of a JAX step: from its optax optimizer, an argument, or a Python number that it captured."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from types import FrameType
 from typing import Any
 
-from tpumagic.frameworks.common.captures import RATE_NAME, Capture, captures, closure, member, numbers
+from tpumagic.frameworks.common.captures import RATE_NAME, Capture, captures, closure, is_safe_to_call, member, numbers
 from tpumagic.frameworks.common.probe import Lane, Sink
-from tpumagic.frameworks.common.rates import Constant, Reading, Rule
+from tpumagic.frameworks.common.rates import SIDE_EFFECT_NOTE, Constant, Reading, Rule
 from tpumagic.frameworks.common.source import statement_values, user_frames
 from tpumagic.frameworks.jax import hooks
 from tpumagic.frameworks.jax.programs import named_arguments, read
@@ -43,7 +43,7 @@ def _factors(update: Any) -> list[Any]:
 def runs_per_update(optimizer: Any) -> int:
     """More than one under `optax.MultiSteps`."""
     if every := member(getattr(optimizer.update, "__self__", None), "_every_k_schedule"):
-        return int(TracedSchedule(every)([0])[0])
+        return int(TracedSchedule(every).at(0))
     return max(map(runs_per_update, _inner_optimizers(optimizer)), default=1)
 
 
@@ -59,7 +59,7 @@ class Offset:
 
 @dataclass(eq=False)
 class Scheduled:
-    schedule: Callable[[list[int]], list[float]]
+    schedule: Rule
     offset: Offset
 
     def __call__(self, steps: list[int]) -> list[float] | None:
@@ -88,10 +88,13 @@ class StepRate:
 
     def _meant_rule(self) -> tuple[Rule | None, str]:
         if self._optimizer and (factors := _factors(self._optimizer.read().update)):
+            if not all(is_safe_to_call(factor) for factor in factors):
+                self._sink.shield.note(SIDE_EFFECT_NOTE)
+                return None, ""
             schedule = TracedSchedule(lambda count: abs(math.prod(f(count) if callable(f) else f for f in factors)))
             if any(map(callable, factors)):
                 return Scheduled(schedule, self._offset), "the optax schedule, at the optimizer's own count"
-            return Constant(schedule([0])[0]), "the optax optimizer"
+            return Constant(schedule.at(0)), "the optax optimizer"
         if self._number and self._injected is None and not self._argument:
             return Constant(float(self._number.read())), f"`{self._number.label}`, as it was when the step was traced"
         return None, ""

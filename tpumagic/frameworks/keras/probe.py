@@ -42,6 +42,7 @@ class KerasProbe(Probe):
             hooks.wrap_step_function(shield, name, self._evaluate)
         shield.observe(keras.Model, "reset_metrics", task, before=self._on_reset)
         shield.observe(keras.callbacks.CallbackList, "on_train_begin", task, before=self._on_train_begin)
+        shield.observe(keras.callbacks.CallbackList, "on_train_end", task, before=self._on_train_end)
         shield.observe(keras.callbacks.CallbackList, "on_epoch_begin", task, before=self._on_epoch_begin)
         shield.observe(keras.callbacks.CallbackList, "on_epoch_end", task, before=self._on_epoch_end)
         shield.observe(hooks.Optimizer, "apply", task, before=self._before_apply, after=self._after_apply)
@@ -113,6 +114,9 @@ class KerasProbe(Probe):
         self._fit = None
         facts.blocking_callbacks = hooks.blocking_callbacks(callbacks)
         self._planned = params.get("steps") or 0, params.get("epochs") or 0
+
+    def _on_train_end(self, *_: Any, **__: Any) -> None:
+        self._fit = None  # it holds the optimizer
 
     def _on_epoch_begin(self, callbacks: Any, epoch: int, *_: Any, **__: Any) -> None:
         facts, (batches, epochs) = self.sink.lane().facts, self._planned

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from time import perf_counter
@@ -12,7 +11,7 @@ import keras
 
 from tpumagic.frameworks.common.captures import captures, is_safe_to_call, numbers
 from tpumagic.frameworks.common.probe import Lane, Program, Sink
-from tpumagic.frameworks.common.rates import Constant, Rule
+from tpumagic.frameworks.common.rates import SIDE_EFFECT_NOTE, Constant, Rule
 from tpumagic.frameworks.keras import hooks
 
 FLOAT32_TOLERANCE = 1e-6
@@ -40,7 +39,7 @@ def frozen_value(rate: Any) -> float | None:
     return None
 
 
-def _trace(schedule: Any) -> Callable[[list[int]], list[float]]:
+def _trace(schedule: Any) -> Rule:
     if keras.backend.backend() == "jax":
         from tpumagic.frameworks.jax.schedules import TracedSchedule
 
@@ -54,11 +53,11 @@ def _trace(schedule: Any) -> Callable[[list[int]], list[float]]:
 
 @dataclass(eq=False)
 class _Scheduled:
-    schedule: Callable[[list[int]], list[float]]
+    schedule: Rule
     batches_at_step_zero: int
     batches_per_step: int
 
-    def __call__(self, steps: list[int]) -> list[float]:
+    def __call__(self, steps: list[int]) -> list[float] | None:
         return self.schedule([self.batches_at_step_zero + step * self.batches_per_step - 1 for step in steps])
 
 
@@ -99,12 +98,14 @@ class OptimizerRate:
             self._can_ask = is_safe_to_call(self._source)
             self._inputs = numbers(captures(self._source))
             self._input_values = [capture.read() for capture in self._inputs]
-            self._schedule = self._scheduled() if self._is_schedule else None
+            self._schedule = self._scheduled() if self._is_schedule and self._can_ask else None
         if self._schedule:
             lane.rates.applied.extend(first, last, self._schedule, "the schedule, at the optimizer's own count")
-            if program and self._inputs and self._can_ask:
+            if program and self._inputs:
                 lane.rates.compare(first, last, self._meant_schedule)
-        elif not self._is_schedule:
+        elif self._is_schedule:
+            self._sink.shield.note(SIDE_EFFECT_NOTE)
+        else:
             self._record_callable(lane, first, last, program)
 
     def _scheduled(self) -> Rule:
@@ -129,10 +130,8 @@ class OptimizerRate:
         lane.rates.applied.extend(first, last, Constant(applied), "what the callable gave when the step was traced")
         if program and self._can_ask:
             lane.rates.compare(first, last, lambda: self._meant_callable(applied))
-        elif program and self._inputs:
-            lane.facts.frozen_rate = (
-                "The rate is a Python function that counts its own calls, and it is called only once"
-            )
+        elif program:
+            lane.facts.frozen_rate = "The rate is a Python function with a state of its own, which now never moves on"
 
     def _meant_callable(self, applied: float) -> tuple[Rule, bool]:
         meant = float(self._source())

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tpumagic.events import Busy, Compile, Memory, Pause
+from tpumagic.frameworks.common.attachments import Attachments
 from tpumagic.frameworks.common.captures import identity
 from tpumagic.frameworks.common.probe import Lane, Probe, Sink
 from tpumagic.frameworks.common.signatures import Signature, describe, difference
@@ -20,7 +21,6 @@ from tpumagic.frameworks.tensorflow.input_waits import InputWaits, iterator_amon
 from tpumagic.frameworks.tensorflow.programs import Program, known_optimizers, place
 from tpumagic.frameworks.tensorflow.training import Readings, Training
 
-MOST_PROGRAMS = 64
 MOST_SHAPES = 2000
 # XLA compiles for a new shape without any sign but the time that the call takes.
 COMPILE_SLOWDOWN, COMPILE_SECONDS = 3, 0.015
@@ -56,7 +56,8 @@ class TensorFlowProbe(Probe):
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
         self._calls: dict[int, _Call] = {}  # by thread
-        self._programs: dict[int, Program] = {}
+        self._programs: Attachments[Program] = Attachments(sink.shield)  # on each traced graph
+        self._has_run = self._has_loss = False
         self._signatures: dict[object, Signature] = {}
         self._training = Training(sink)
         self._input_waits = InputWaits()
@@ -87,7 +88,7 @@ class TensorFlowProbe(Probe):
         if not tf.executing_eagerly() or (call is None and not concrete.variables):
             return None
         lane = self.sink.lane()
-        program = self._programs.get(id(concrete)) or self._describe(lane, concrete, call)
+        program = self._programs.get(concrete) or self._describe(lane, concrete, call)
         if program.trains:
             self.sink.stop_if_overdue()
         has_batch = lane.trainer and tensor_inputs and not program.fetches_batches
@@ -96,9 +97,8 @@ class TensorFlowProbe(Probe):
 
     def _describe(self, lane: Lane, concrete: Any, call: _Call | None) -> Program:
         started, facts = perf_counter(), lane.facts
-        if len(self._programs) >= MOST_PROGRAMS:
-            self._programs.clear()
-        self._programs[id(concrete)] = program = Program(concrete, call and call.function, sys._getframe())
+        program = self._programs.put(concrete, Program(concrete, call and call.function, sys._getframe()))
+        self._has_run, self._has_loss = True, self._has_loss or bool(program.loss or program.loss_metric)
         self._training.prepare(lane, program.optimizer, program.counter)
         facts.framework = facts.framework or "tensorflow"
         if program.trains or facts.device_kind is None:
@@ -115,9 +115,10 @@ class TensorFlowProbe(Probe):
         lane, program, call, start, _rows = run
         lane.facts.calls += 1
         compiled = self._note_compile(run, tensor_inputs, returned)
-        readings = self._training.take(program, program.counter, result, wants_loss=not lane.trainer)
+        is_done = lane.facts.device_kind == "CPU" and not hooks.is_async()
+        readings = self._training.take(program, program.counter, result, not lane.trainer, is_done)
         iterator = iterator_among((*call.args, *call.kwargs.values())) if call and program.fetches_batches else None
-        if lane.facts.device_kind == "CPU" and not hooks.is_async():
+        if is_done:
             self._finish(run, compiled, returned, readings, iterator, lane.trainer)
         elif lane.trainer:  # Keras is about to wait for the results anyway
             self._wait(run, compiled, result, readings, iterator, lane.trainer)
@@ -126,9 +127,7 @@ class TensorFlowProbe(Probe):
                 start, self._wait, run._replace(call=None), compiled, result, readings, iterator, None
             )
         if program.trains and not lane.trainer:
-            self.sink.stepped(
-                lane, sys._getframe(), has_loss=any(p.loss or p.loss_metric for p in self._programs.values())
-            )
+            self.sink.stepped(lane, sys._getframe(), has_loss=self._has_loss)
         elif lane.facts.calls <= 3:
             self.sink.stacks.mark_step(sys._getframe())
 
@@ -212,9 +211,9 @@ class TensorFlowProbe(Probe):
         if lane.facts.device_kind is None:
             lane.facts.framework, lane.facts.runs_on_host = "tensorflow", True
             place(lane.facts, [part.device for part in components(counter)])
-        readings = self._training.take(None, counter, None, wants_loss=False)
+        readings = self._training.take(None, counter, None, wants_loss=False, is_done=True)
         self._training.record(lane, None, counter, readings, self._training.batches(None, counter, readings))
-        self.sink.stepped(lane, sys._getframe(), assigned=True, has_loss=any(p.loss for p in self._programs.values()))
+        self.sink.stepped(lane, sys._getframe(), assigned=True, has_loss=self._has_loss)
 
     def plot(self, lane: Lane, value: Any, point: Callable[[float], None]) -> bool:
         parts = components(value)
@@ -226,7 +225,7 @@ class TensorFlowProbe(Probe):
         return True
 
     def measure_memory(self, lane: Lane) -> bool:
-        if not self._programs or lane.facts.device_kind == "CPU":
+        if not self._has_run or lane.facts.device_kind == "CPU":
             return False
         used = {name: tf.config.experimental.get_memory_info(name)["current"] for name in lane.facts.device_names}
         lane.facts.device_memory = {name: (used_bytes, None) for name, used_bytes in used.items()}

@@ -2,11 +2,13 @@
 
 import functools
 import operator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tpumagic.events import Points
+from tpumagic.frameworks.common.attachments import Attachments
 from tpumagic.frameworks.common.captures import RATE_NAME
 from tpumagic.frameworks.common.probe import Lane, Sink
 from tpumagic.frameworks.common.rates import Constant
@@ -23,27 +25,33 @@ class Readings(NamedTuple):
     metric: tuple[Any, ...] = ()
 
 
+@dataclass
+class _Tally:
+    count: int
+    rate: Any = None
+
+
 class Training:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
-        self._counts: dict[int, int] = {}  # by the id of an optimizer's counter
-        self._rates: dict[int, Any] = {}
+        self._tallies: Attachments[_Tally] = Attachments(sink.shield)  # on each optimizer's counter
         self._metric_before = 0.0, 0.0
         self._record_rate = sink.shield.guard("follow the learning rate", self._follow_rate)
 
     def prepare(self, lane: Lane, optimizer: Any, counter: Any) -> None:
         """Call before an optimizer's first step."""
-        if counter is not None and id(counter) not in self._counts:
-            self._counts[id(counter)] = count = int(snapshot(counter).numpy())
+        if counter is not None and not self._tallies.get(counter):
+            tally = self._tallies.put(counter, _Tally(int(snapshot(counter).numpy())))
             if optimizer and not lane.trainer:
                 from tpumagic.frameworks.keras.rates import OptimizerRate
 
-                self._rates[id(counter)] = OptimizerRate(self._sink, optimizer, count, lane.facts.steps or 0)
+                tally.rate = OptimizerRate(self._sink, optimizer, tally.count, lane.facts.steps or 0)
 
-    def take(self, program: Program | None, counter: Any, result: Any, wants_loss: bool) -> Readings:
-        rate = self._rates.get(id(counter))
+    def take(self, program: Program | None, counter: Any, result: Any, wants_loss: bool, is_done: bool) -> Readings:
+        """Unless the call `is_done`, the counter is always taken, since it may be all that can be waited for."""
+        rate = (self._tallies.get(counter) or _Tally(0)).rate
         variable = rate.variable_to_read(always=program is None or program.sets_rate) if rate else None
-        must_count = counter is not None and (program is None or program.batches_per_call is None)
+        must_count = counter is not None and (not is_done or program is None or program.batches_per_call is None)
         readings = Readings(
             snapshot(counter) if must_count else None, None if variable is None else snapshot(variable.value)
         )
@@ -62,13 +70,13 @@ class Training:
 
     def batches(self, program: Program | None, counter: Any, readings: Readings) -> int | None:
         """How many batches the call trained on."""
-        if counter is None:
+        if not (tally := self._tallies.get(counter)):
             return 0 if not (program and program.trains) else None if program.has_loop else 1
-        before = self._counts[id(counter)]
+        before = tally.count
         if program and program.batches_per_call is not None:
-            self._counts[id(counter)] = before + program.batches_per_call
+            tally.count = before + program.batches_per_call
             return program.batches_per_call
-        self._counts[id(counter)] = count = int(readings.counter.numpy())
+        tally.count = count = int(readings.counter.numpy())
         if program and program.always_same_steps:
             program.batches_per_call = max(0, count - before)
         return max(0, count - before)
@@ -76,13 +84,14 @@ class Training:
     def record(
         self, lane: Lane, program: Program | None, counter: Any, readings: Readings, batches: int | None
     ) -> None:
-        facts, rate = lane.facts, self._rates.get(id(counter))
+        tally = self._tallies.get(counter) or _Tally(batches or 0)
+        facts, rate = lane.facts, tally.rate
         first = (facts.steps or 0) + 1
         if batches is None:
             self._sink.shield.note("Steps are unknown: the graph loops, and has no optimizer whose count can be read.")
             first = last = facts.calls
         elif batches:
-            count, per_step = self._counts.get(id(counter), batches), rate.batches_per_step if rate else 1
+            count, per_step = tally.count, rate.batches_per_step if rate else 1
             facts.steps = last = first - 1 + count // per_step - (count - batches) // per_step
             facts.steps_per_call = max(facts.steps_per_call, batches)
             if last >= first:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tpumagic.frameworks.common.probe import Lane, Probe, Sink
 from tpumagic.frameworks.common.rates import Constant
+from tpumagic.frameworks.common.shield import Shield
 from tpumagic.frameworks.common.stacks import Landmark
 
 LOSS_SOURCE = "the tensor given to backward()"
+FRESH_WEIGHT_WRITES = 10  # initialising writes a weight a few times; training, at each step
 LANDMARKS = (
     Landmark("input", "/torch/utils/data/"),
     Landmark("host", "/torch/serialization.py"),
@@ -33,13 +36,24 @@ def first_parameter(optimizer: Any) -> Any:
     return next(parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
+def after_optimizer_steps(shield: Shield, task: str, hook: Callable[[Any], None]) -> None:
+    """PyTorch calls its hook for each class's `step`, so twice where a subclass calls `super().step()`."""
+
+    def once(optimizer: Any, *_: Any) -> None:
+        wrapper = sys._getframe(2)
+        is_subclass = sum("step" in vars(cls) for cls in type(optimizer).__mro__) > 2
+        if not (is_subclass and any(outer.f_code is wrapper.f_code for outer, _ in walk_stack(wrapper.f_back))):
+            hook(optimizer)
+
+    shield.on_undo(register_optimizer_step_post_hook(shield.guard(task, once)).remove)
+
+
 class TorchProbe(Probe):
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
         self._last_optimizer: dict[Lane, tuple[int, int]] = {}  # the id of the lane's first one, and of its latest
         sink.stacks.add_landmarks(LANDMARKS)
-        handle = register_optimizer_step_post_hook(sink.shield.guard("count PyTorch's steps", self._on_step))
-        sink.shield.on_undo(handle.remove)
+        after_optimizer_steps(sink.shield, "count PyTorch's steps", self._on_step)
         sink.shield.observe(torch.autograd, "backward", "find the loss", before=self._on_backward)
 
     def _on_backward(self, tensors: Any, *_: Any, **__: Any) -> None:
@@ -52,7 +66,7 @@ class TorchProbe(Probe):
         if not (self.sink.loss_is_given or lane.trainer):
             self.plot(lane, loss, lambda value: lane.point("loss", step, value, LOSS_SOURCE))
 
-    def _on_step(self, optimizer: Any, *_: Any) -> None:
+    def _on_step(self, optimizer: Any) -> None:
         lane = self.sink.lane()
         first, latest = self._last_optimizer.get(lane, (id(optimizer), 0))
         self._last_optimizer[lane] = first, id(optimizer)
@@ -79,6 +93,7 @@ class TorchProbe(Probe):
         facts.device_kind = "CPU" if device == "cpu" else "TPU" if device == "tpu" else "GPU"
         facts.devices_used, facts.device_names = 1, [f"{facts.device_kind}:0"]
         if device == "cpu":
+            facts.weights_are_new = parameter._version < FRESH_WEIGHT_WRITES
             facts.runs_on_host, facts.devices_available = True, 1
             facts.unused_xla_device = "torch_xla" if "torch_xla" in sys.modules else None
         else:

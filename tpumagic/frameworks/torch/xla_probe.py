@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch_xla.runtime as xr
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch_xla.core import xla_model
 
 from tpumagic.events import Busy, Compile, Memory, Pause, Site
@@ -21,7 +20,7 @@ from tpumagic.frameworks.common.signatures import Signature, describe, differenc
 from tpumagic.frameworks.common.source import local_variables, user_frames
 from tpumagic.frameworks.common.stacks import Landmark
 from tpumagic.frameworks.torch import hlo, xla_hooks
-from tpumagic.frameworks.torch.probe import first_parameter, scalar_loss
+from tpumagic.frameworks.torch.probe import after_optimizer_steps, first_parameter, scalar_loss
 from tpumagic.frameworks.torch.xla_values import LazyValues
 
 # The first step has no optimizer state yet, so the second is a new graph as well.
@@ -73,8 +72,7 @@ class XlaProbe(Probe):
         sink.stacks.add_landmarks(LANDMARKS)
         xla_hooks.around_syncs(sink.shield, self._before_sync, self._after_sync)
         sink.shield.observe(torch.autograd, "backward", "find the loss", before=self._on_backward)
-        handle = register_optimizer_step_post_hook(sink.shield.guard("describe torch_xla's step", self._on_step))
-        sink.shield.on_undo(handle.remove)
+        after_optimizer_steps(sink.shield, "describe torch_xla's step", self._on_step)
 
     def _state(self, lane: Lane) -> _LaneState:
         if lane not in self._states:
@@ -91,7 +89,7 @@ class XlaProbe(Probe):
         if not (self.sink.loss_is_given or lane.trainer):
             state.values.add_loss(loss, step)
 
-    def _on_step(self, optimizer: Any, *_: Any) -> None:
+    def _on_step(self, optimizer: Any) -> None:
         if first_parameter(optimizer).device.type != "xla":
             return
         lane = self.sink.lane()
