@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from kernels import Kernel
 from known_work import LOOPS
 
-STEPS, PAIRS, STEP_SECONDS = 100, 5, 0.02
+STEPS, PAIRS, STEP_SECONDS = 80, 5, 0.02
 EVENTS = 10_000_000
 
 PREPARE = """
@@ -21,13 +21,14 @@ PREPARE = """
     from known_work import LOOPS, batches
     train, _ = LOOPS[{framework!r}]({step_seconds})
     train(batches(5, 0), True)
+    steps = {steps}
 
     def clocked(wrap=lambda batches: batches):
         # Timed from the tenth batch on, inside the loop, so that this is the cost of a step and not of starting.
         global seconds
         def loader():
             global start
-            for index, batch in enumerate(wrap(batches({steps} + 10, 0))):
+            for index, batch in enumerate(wrap(batches(steps + 10, 0))):
                 if index == 10:
                     start = time.perf_counter(), thread_seconds()
                 yield batch
@@ -94,7 +95,7 @@ def paired(kernel, cell):
             times[code] = kernel.value("seconds")
         pairs.append((times["clocked()"], times[cell]))
     slower = median(100 * (after[0] / before[0] - 1) for before, after in pairs)
-    return slower, median(1e6 * (after[1] - before[1]) / STEPS for before, after in pairs)
+    return slower, median(1e6 * (after[1] - before[1]) / kernel.value("steps") for before, after in pairs)
 
 
 def slow_down(framework):
@@ -114,6 +115,10 @@ def slow_down(framework):
                 slower, microseconds = paired(kernel, cell)
                 row(f"  {name}: slow-down (%)", slower)
                 row(f"  {name}: training thread (us a step)", microseconds)
+        # After 20 ms asleep the processor's caches are cold, and the same code takes several times as long.
+        kernel.run(PREPARE.format(tests=sys.path[0], framework=framework, step_seconds=0, steps=3 * STEPS))
+        microseconds = paired(kernel, "%%tpu_profile\nclocked()")[1]
+        missed |= row(f"{framework}: training thread, steps back to back (us a step)", microseconds, 50)
     return missed
 
 

@@ -32,10 +32,11 @@ def jax_kernel():
         include = f"-I{jax.ffi.include_dir()}"
         subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", "-w", include, source, "-o", built], check=True)
         library = ctypes.CDLL(str(built))
-    jax.ffi.register_ffi_target("known_work", jax.ffi.pycapsule(library.hold), platform="cpu")
+    name = f"known_work_{id(library)}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.hold), platform="cpu")
 
     def hold(x, seconds):
-        call = jax.ffi.ffi_call("known_work", jax.ShapeDtypeStruct(x.shape, x.dtype))
+        call = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(x.shape, x.dtype))
         return call(jax.lax.stop_gradient(x), seconds=np.float64(seconds))
 
     return hold, Log(library)

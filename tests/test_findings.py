@@ -1,5 +1,7 @@
 """Faulty cells get the right top finding on the right line, the fix removes it, and healthy cells get none."""
 
+from importlib.metadata import version
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
@@ -71,6 +73,7 @@ def shape_case(call, says, setup="new()"):
     return Case("recompilation", setup, loop.format(RAGGED), 3, says, fixed_cell=loop.format(PADDED))
 
 
+KERAS_WAITS = find_spec("jax") and version("jax").startswith("0.7.")
 KERAS_CASES = [
     Case("input-bound", "new()", "fit(loader(0.07))", 2, fixed_cell="fit(parallel_loader(0.07))"),
     Case(
@@ -256,6 +259,8 @@ def kernel_for(tmp_path_factory):
 )
 def test_case(kernel_for, framework, case):
     kernel = kernel_for(framework)
+    if framework == "keras-jax" and "loader(0.0" in case.cell and case.code != "input-bound" and KERAS_WAITS:
+        pytest.skip("with this JAX, Keras waits for each step on CPU, so no loader can be hidden")
     kernel.run(case.setup)
     report = kernel.profile(case.cell)
     if case.code is None:

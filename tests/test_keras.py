@@ -76,6 +76,11 @@ def test_the_main_job(kernel):
     assert kernel.value("'train_function' not in dir(keras.Model) and 'tpumagic' not in repr(model.train_function)")
 
 
+def test_a_healthy_fit_with_short_last_batches_is_not_recompilation(kernel):
+    kernel.run("model = build()")
+    assert "recompilation" not in codes(kernel.profile("fit(model, 4, validation_split=0.2)"))
+
+
 def test_steps_per_execution_with_a_short_last_call(kernel):
     kernel.run("model = build(keras.optimizers.schedules.CosineDecay(0.0, 20, warmup_target=0.5, warmup_steps=4), 4)")
     report = kernel.profile("fit(model, rows=640)")

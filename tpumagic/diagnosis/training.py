@@ -43,7 +43,7 @@ def loss_nan(record: Record) -> Finding | None:
     elif facts.precision in ("bfloat16", "float16"):
         message += f" The model computes in {facts.precision}, where 1 - 1e-6 is exactly 1."
         cure = "Compute the loss in float32 and from logits, and keep the weights in float32. " + cure
-    recovered = math.isfinite(values[-1])
+    recovered = math.isfinite(values[-1]) and not any(map(math.isnan, values))  # a clamp can hide NaN weights
     return Finding("loss-nan", "warning" if recovered else "error", message, cure, record.step_line)
 
 

@@ -132,7 +132,7 @@ class Recorder:
         if seconds < NOTE_SHARE * summary.wall_seconds or any(each.steps >= FEWEST_RECOMPILES for each in found):
             return []
         change = next((f" ({each.change})" for each in found if each.change), "")
-        return [f"{seconds:.1f} s went on compiling a program for a second shape{change}. That is paid only once."]
+        return [f"{seconds:.1f} s went on compiling a program again{change}. That is paid only once."]
 
     def record(self, base: Report, now: float, chip: Chip | None, whole: bool = False) -> Record:
         """`base` with this lane's figures filled in. Unless its status is "running", the lane is closed at `now`."""

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from typing import Any
 
 from tpumagic.events import Compile
@@ -14,6 +15,7 @@ from tpumagic.frameworks.jax.programs import is_single_op, signature
 MOST_REMEMBERED = 2000
 SAME_COMPILE_GAP_SECONDS = 0.25
 WARM_UP_STEPS = 2
+MOST_SETTLING_COMPILES = 3
 
 
 class Compiles:
@@ -21,6 +23,8 @@ class Compiles:
         self._sink = sink
         self._spans: dict[str, tuple[float, float]] = {}
         self._previous: dict[object, tuple[int, Signature]] = {}
+        self._signatures_seen: set[tuple[object, int]] = set()
+        self._settling_compiles: Counter[object] = Counter()
         self.call: hooks.Call | None = None  # the one now going through Python
 
     def ran(self, call: hooks.Call) -> None:
@@ -53,8 +57,19 @@ class Compiles:
         step = lane.facts.steps or lane.facts.calls
         # Building a model op by op compiles one op for many shapes, once.
         first = before is None or (not own and step < WARM_UP_STEPS)
+        if before and own and before[0] == now[0] and self._is_settling(key, before[1], now[1]):
+            first = True
         change = None
         if before and call:
             renewed = own and before[0] != now[0]
             change = "a new function was jitted each time" if renewed else difference(before[1], now[1])
         lane.emit(Compile(start, end, f"{name}()", first, step, site, change))
+
+    def _is_settling(self, key: object, before: Signature, now: Signature) -> bool:
+        """A step compiles again for shapes that it has seen, as its state takes on its final types and placement."""
+        if len(self._signatures_seen) < MOST_REMEMBERED:
+            self._signatures_seen.add((key, hash(repr(before))))
+        if (key, hash(repr(now))) not in self._signatures_seen:
+            return False
+        self._settling_compiles[key] += 1
+        return self._settling_compiles[key] <= MOST_SETTLING_COMPILES

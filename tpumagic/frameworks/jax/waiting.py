@@ -1,6 +1,7 @@
 """Seeing JAX's calls finish, by waiting for one output of each on the watcher's thread."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -9,6 +10,8 @@ from tpumagic.events import UNTIMED_CALL_SECONDS, Busy
 from tpumagic.frameworks.common.probe import Lane
 from tpumagic.frameworks.common.watcher import Watcher
 
+CALLS_BACK = 8
+
 Then = Callable[[Any], None]
 
 
@@ -16,21 +19,27 @@ class Waiter:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._unwatched_since: float | None = None
-        self._previous: tuple[object, float, weakref.ref[Any]] | None = None
+        self._recent: deque[tuple[object, float, weakref.ref[Any]]] = deque(maxlen=CALLS_BACK)
 
     def watch(self, lane: Lane, submitted: float, array: Any, program: object = None, then: Then | None = None) -> None:
         """Emit the call's interval once `array` is ready, and pass the array to `then`."""
-        previous, self._previous = self._previous, (program, submitted, weakref.ref(array)) if program else None
         finished = perf_counter() if _is_ready(array) else None
-        # The watcher's own delay would make a stream of tiny calls look like unbroken work. If this program's
-        # previous run is over already, it was one of those.
-        if previous and previous[0] is program and submitted - previous[1] < UNTIMED_CALL_SECONDS:
-            earlier = previous[2]()
-            finished = finished or (submitted if earlier is None or _is_ready(earlier) else None)
+        if program:
+            finished = finished or (submitted if self._keeps_up(program, submitted) else None)
+            self._recent.append((program, submitted, weakref.ref(array)))
         if finished and not then:
             lane.emit(Busy(submitted, finished))
         else:
             self._watcher.put(submitted, self._wait, lane, submitted, finished, array, then)
+
+    def _keeps_up(self, program: object, now: float) -> bool:
+        """Whether these are tiny calls that never queue. The watcher's own delay would join them into unbroken work."""
+        if len(self._recent) < CALLS_BACK:
+            return False
+        earlier_program, submitted, array = self._recent[0]
+        if earlier_program is not program or now - submitted >= CALLS_BACK * UNTIMED_CALL_SECONDS:
+            return False
+        return (earlier := array()) is None or _is_ready(earlier)
 
     def _wait(self, lane: Lane, submitted: float, finished: float | None, array: Any, then: Then | None) -> None:
         start = self._unwatched_since or submitted

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections import Counter, deque
+from collections import Counter, UserDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -26,6 +26,7 @@ from tpumagic.frameworks.torch.xla_values import LazyValues
 # The first step has no optimizer state yet, so the second is a new graph as well.
 FIRST_COMPILES = 2
 MOST_SYNCS_KEPT = 2048
+MOST_BATCH_MEMBERS = 16
 BF16_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 LANDMARKS = (
     Landmark("dispatch", "/torch_xla/torch_xla.py", ("sync",)),
@@ -227,11 +228,15 @@ def _tensors(frame: FrameType) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for own in list(user_frames(frame))[:2]:
         for name, value in local_variables(own).items():
-            parts = (
-                value.items() if isinstance(value, dict) else enumerate(value) if type(value) in (tuple, list) else ()
-            )
-            is_small = isinstance(value, dict | tuple | list) and len(value) <= 8
-            for label, part in [(f"{name}[{key!r}]", part) for key, part in parts] if is_small else [(name, value)]:
+            for label, part in _parts(name, value):
                 if type(part) is torch.Tensor and not name.startswith("_"):
                     found.setdefault(label, part)
     return found
+
+
+def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    """A batch's members. Hugging Face's batches are UserDicts."""
+    if not isinstance(value, dict | UserDict | tuple | list) or len(value) > MOST_BATCH_MEMBERS:
+        return [(name, value)]
+    members = enumerate(value) if isinstance(value, tuple | list) else value.items()
+    return [(f"{name}[{key!r}]", member) for key, member in members]
