@@ -192,6 +192,7 @@ class Session:
         collect = self.shield.guard("collect measurements", self._collect)
         while not self._ended.wait(TICK_SECONDS):
             collect(final=False)
+            self.watcher.start_reads()
             self.on_tick()
 
     def _collect(self, final: bool) -> None:

@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import perf_counter
 from types import FrameType
 from typing import Any, Protocol
 
@@ -94,6 +93,3 @@ class Probe:
     def plot(self, lane: Lane, value: Any, point: Callable[[float], None]) -> bool:
         """If `value` is this framework's tensor, have `point` called with it later, without waiting, and say so."""
         return False
-
-    def read_later(self, read: Callable[[Any], float], value: Any, point: Callable[[float], None]) -> None:
-        self.sink.watcher.put(perf_counter(), lambda: point(read(value)))

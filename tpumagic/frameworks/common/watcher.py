@@ -4,17 +4,23 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Any
 
 from tpumagic.frameworks.common.shield import Shield
 
 MOST_PENDING = 4096
+READS_AT_ONCE = 256
+
+Job = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class Watcher:
     def __init__(self, shield: Shield) -> None:
         self._shield = shield
-        self._jobs: SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._reads: deque[Job] = deque()
+        self._starting_reads = threading.Lock()
         self._submit_times: deque[float] = deque()
         self._do = shield.guard("read a value from the device", lambda job, arguments: job(*arguments))
         self._abandoned = False
@@ -30,6 +36,21 @@ class Watcher:
         self._submit_times.append(submitted)
         self._jobs.put((job, arguments))
 
+    def read_later(self, read: Callable[..., object], *arguments: Any) -> None:
+        """For a job that times nothing. Waking this thread at every step would cost more than all else that we do."""
+        self._reads.append((read, arguments))
+        if len(self._reads) % READS_AT_ONCE == 0:
+            self.start_reads()
+
+    def start_reads(self) -> None:
+        with self._starting_reads:  # they must stay in order
+            if reads := [self._reads.popleft() for _ in range(len(self._reads))]:
+                self.put(perf_counter(), self._read_all, reads)
+
+    def _read_all(self, reads: list[Job]) -> None:
+        for read in reads:
+            self._do(*read)
+
     def oldest_pending(self) -> float | None:
         """When the work now being waited for was submitted. Nothing after that is known yet."""
         try:
@@ -38,6 +59,7 @@ class Watcher:
             return None
 
     def finish(self, timeout_seconds: float | None) -> None:
+        self.start_reads()
         self._jobs.put(None)
         try:
             if self._thread.is_alive():

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -73,13 +72,14 @@ class Fit:
             self.rows = self._count_rows(model) if self._logs_mean else 0
             if rows_before == 0 and self.rows:
                 self._lane.facts.global_batch = round(self.rows / batches) * (self._lane.facts.devices_used or 1)
-            self._point(step, rows_before, self.rows, float(logs["loss"]))
+            self._point(step, rows_before, self.rows, logs["loss"])
 
     def _count_rows(self, model: Any) -> float:
         return self._read(hooks.rows_counter(model))
 
-    def _point(self, step: int, rows_before: float, rows: float, logged: float) -> None:
+    def _point(self, step: int, rows_before: float, rows: float, tensor: Any) -> None:
         """Keras logs the epoch's running mean; the batch's own loss is what moved it."""
+        logged = float(tensor)
         earlier_rows, earlier_total = self._previous if rows_before else (0.0, 0.0)
         self._previous = rows, rows * logged
         if not self._logs_mean:
@@ -153,8 +153,7 @@ class JaxFit(Fit):
         if not self._batches_in_call:  # not compiled, so the batch was not seen; take it to be like the others
             self.rows += batches
         if (loss := result[0].get("loss")) is not None:
-            point = partial(self._point, step, self._rows_before, self.rows)
-            self._sink.watcher.put(perf_counter(), lambda: point(float(loss)))
+            self._sink.watcher.read_later(self._point, step, self._rows_before, self.rows, loss)
 
 
 def fit_for_backend() -> type[Fit]:

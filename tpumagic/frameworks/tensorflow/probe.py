@@ -221,7 +221,7 @@ class TensorFlowProbe(Probe):
             return False
         if tf.executing_eagerly():
             tensors = [tf.convert_to_tensor(part) for part in parts]
-            self.sink.watcher.put(perf_counter(), lambda: point(sum(float(t.numpy().mean()) for t in tensors)))
+            self.sink.watcher.read_later(lambda: point(sum(float(t.numpy().mean()) for t in tensors)))
         return True
 
     def measure_memory(self, lane: Lane) -> bool:

@@ -105,5 +105,5 @@ class TorchProbe(Probe):
         if value.is_cpu:
             point(value.item() if value.numel() == 1 else value.detach().float().mean().item())
         else:
-            self.read_later(lambda tensor: float(tensor.float().mean()), value.detach().clone(), point)
+            self.sink.watcher.read_later(lambda copy: point(float(copy.float().mean())), value.detach().clone())
         return True

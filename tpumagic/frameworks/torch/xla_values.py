@@ -5,7 +5,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter
 from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -95,7 +94,7 @@ class LazyValues:
                 self.read_any = True
                 if waiting is self._unread_loss:
                     self._unread_loss = None
-                self._sink.watcher.put(perf_counter(), _read, tensor, waiting.version, waiting.point)
+                self._sink.watcher.read_later(_read, tensor, waiting.version, waiting.point)
             else:
                 self._waiting.append(waiting)
 
