@@ -18,6 +18,7 @@ OCCASIONAL_WARNING_SHARE = 0.5
 FEWEST_NOTE_SECONDS, FEWEST_WARNING_SECONDS = 1.0, 0.05
 # Even a cached batch or an empty loop body costs this much Python. No faster loader helps; fewer calls do.
 PER_CALL_FLOOR_SECONDS = 0.0005
+TF_DATA_FLOOR_SECONDS = 0.0015  # taking a ready batch from tf.data is several eager ops
 SMALL_PER_CALL_SECONDS = 0.002
 TARGET_DISPATCH_SHARE = 0.05
 # From the first of these on, most of what fewer calls can give has been had.
@@ -46,7 +47,8 @@ def _is_call_cost(record: Record, cause: str) -> bool:
         return False
     seconds = _total(_regular(record, cause))
     per_call = seconds / (record.facts.steps or record.facts.calls or math.inf)
-    return per_call < PER_CALL_FLOOR_SECONDS or (
+    is_tf_data = cause == "input" and record.facts.framework in ("tensorflow", "keras-tensorflow")
+    return per_call < (TF_DATA_FLOOR_SECONDS if is_tf_data else PER_CALL_FLOOR_SECONDS) or (
         per_call < SMALL_PER_CALL_SECONDS and seconds < 2 * record.report.breakdown["dispatch"]
     )
 
