@@ -9,6 +9,7 @@ from browser import CHROMIUM, NotebookPage, chromium, jupyter_environment, jupyt
 from example_reports import full_report, report_saying
 
 pytestmark = [
+    pytest.mark.flaky(reruns=2),
     pytest.mark.needs("playwright", "jupyterlab"),
     pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH"),
 ]

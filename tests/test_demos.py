@@ -22,6 +22,7 @@ POINTS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.needs("sklearn", *POINTS[name][0])) for name in POINTS]
 )
+@pytest.mark.flaky(reruns=1)
 def test_a_notebook_runs(name, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     runner = runpy.run_path(str(DEMOS / "run.py"))

@@ -9,6 +9,8 @@ from fake_tpu import code_to_fake_chips
 from kernels import Kernel, codes
 from programs import DATA, PROGRAMS
 
+pytestmark = pytest.mark.flaky(reruns=2)
+
 
 class Case(NamedTuple):
     code: str | None

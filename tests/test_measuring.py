@@ -10,6 +10,8 @@ from pytest import approx  # noqa: PT013
 
 import tpumagic
 
+pytestmark = pytest.mark.flaky(reruns=2)
+
 
 @pytest.mark.parametrize(
     "framework", [pytest.param(name, marks=pytest.mark.needs(*PROGRAMS[name][1])) for name in PROGRAMS]

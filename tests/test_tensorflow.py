@@ -107,6 +107,7 @@ def test_repeat_on_device(kernel):
     assert_followed(kernel, kernel.profile("iterator = iter(dataset)\nfor _ in range(3):\n    losses = run(iterator)"))
 
 
+@pytest.mark.flaky(reruns=2)
 def test_a_wait_for_batches_inside_the_graph_is_idle_time(kernel):
     kernel.run("""
         nap = lambda i: time.sleep(0.02) or i

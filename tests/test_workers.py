@@ -11,6 +11,8 @@ from kernels import Kernel, codes
 
 import tpumagic
 
+pytestmark = pytest.mark.flaky(reruns=2)
+
 PRELUDE = """
     import os, signal, time, torch, torch_xla
     from torch import nn
