@@ -91,7 +91,8 @@ class Rates:
             if answer := meant():
                 self._meant, self._differ = answer[0], self._differ or answer[1]
             pause_seconds = min(max(SHORTEST_PAUSE_SECONDS, 200 * (thread_time() - started)), LONGEST_PAUSE_SECONDS)
-            self._next_look = perf_counter() + pause_seconds
+            # Until they differ, every step is looked at: a whole epoch may be submitted within a millisecond.
+            self._next_look = perf_counter() + pause_seconds if self._differ else 0.0
         if self._meant:
             self._intended.extend(first_step, last_step, self._meant, "what the Python code gives now")
 
