@@ -413,7 +413,7 @@ def test_a_functions_variables_are_neither_kept_nor_changed(kernel):
     assert kernel.value("results") == [True, ["widths"]]
 
 
-def test_stopping_skips_the_rest_of_the_epoch_and_cuts_later_loops_short(kernel):
+def test_stopping_skips_the_rest_of_the_epoch_and_later_loops(kernel):
     kernel.run("""
         def two_phases(params, state):
             for epoch in range(3):
@@ -425,4 +425,4 @@ def test_stopping_skips_the_rest_of_the_epoch_and_cuts_later_loops_short(kernel)
             return params, state
     """)
     report = kernel.profile(RESET + "params, state = two_phases(params, state)", "--steps 5")
-    assert (report.status, report.steps, kernel.value("int(state[0].count)")) == ("stopped", 6, 6)
+    assert (report.status, report.steps, kernel.value("int(state[0].count)")) == ("stopped", 5, 5)

@@ -29,7 +29,7 @@ def record(shares=(), curves=None, mxu=None, **facts):
         "", "finished", 100, breakdown, idle_fraction=idle, idle_source="estimate", series=series, mxu_fraction=mxu
     )
     facts = {"framework": "keras-jax", "device_kind": "TPU", "steps": 1000, "calls": 1000} | facts
-    return Record(report, Facts(**facts), list(shares), compiled_here=True, chip=CHIPS["v5e"])
+    return Record(report, Facts(**facts), list(shares), compiles=1, chip=CHIPS["v5e"])
 
 
 def verdict(record):

@@ -30,7 +30,7 @@ class Record:
     facts: Facts = field(default_factory=Facts)
     shares: list[IdleShare] = field(default_factory=list)
     recompiles: list[Recompiles] = field(default_factory=list)
-    compiled_here: bool = False
+    compiles: int = 0
     memory: list[Memory] = field(default_factory=list)
     sampled_seconds: dict[Site, float] = field(default_factory=dict)  # busy or idle
     chip: Chip | None = None
@@ -46,7 +46,7 @@ class Record:
     @property
     def model_is_new(self) -> bool:
         """As far as can be told: a step that was compiled in an earlier cell has trained before."""
-        return self.compiled_here or self.facts.weights_are_new
+        return self.compiles > 0 or self.facts.weights_are_new
 
     @property
     def device(self) -> str:

@@ -127,7 +127,7 @@ def lr_frozen(record: Record) -> Finding | None:
     if pairs:
         step, rate, meant = pairs[-1]
         evidence = f"At step {step:,} the step applied {rate:.3g}, while your code gave {meant:.3g}"
-    elif record.facts.frozen_rate and len(set(applied.values())) <= 1 + sum(each.count for each in record.recompiles):
+    elif record.facts.frozen_rate and len(set(applied.values())) <= max(record.compiles, 1):
         evidence = record.facts.frozen_rate + (
             f", but every step applied {held:.3g}" if is_flat and held is not None else ""
         )

@@ -60,7 +60,7 @@ class Recorder:
         self._recompiles: dict[str, Recompiles] = {}
         self._memory: list[Memory] = []
         self._sampled_seconds: dict[Site, float] = {}
-        self._compiled_here = False
+        self._compiles = 0
         self.saw_nan = False
         self.last_work: float | None = None
 
@@ -115,7 +115,7 @@ class Recorder:
 
     def _add_compile(self, event: Compile) -> None:
         self._timeline.add(Pause(event.start, event.end, "startup" if event.first else "recompile", event.site))
-        self._compiled_here = True
+        self._compiles += 1
         if not event.first and (event.program in self._recompiles or len(self._recompiles) < MOST_SITES):
             found = self._recompiles.setdefault(event.program, Recompiles(event.program))
             found.count += 1
@@ -178,7 +178,7 @@ class Recorder:
             notes=notes,
         )
         recompiles, sampled = list(self._recompiles.values()), dict(self._sampled_seconds)
-        return Record(report, facts, summary.shares, recompiles, self._compiled_here, self._memory, sampled, chip)
+        return Record(report, facts, summary.shares, recompiles, self._compiles, self._memory, sampled, chip)
 
 
 def _bound(facts: Facts, summary: Summary) -> tuple[IdleBound | None, list[str]]:

@@ -94,8 +94,12 @@ def _line_after(chain: list[ast.AST], outermost: int, loop: int) -> int | None:
     for depth in range(loop, 0, -1):
         parent, node = chain[depth - 1], chain[depth]
         for block in (getattr(parent, "body", []), getattr(parent, "orelse", [])):
-            if node in block[:-1]:
-                line = block[block.index(node) + 1].lineno
+            later = block[block.index(node) + 1 :] if node in block else []
+            # A loop's line also marks its own end, and Python may land there. So later loops are skipped too.
+            if target := next((statement for statement in later if not isinstance(statement, LOOPS)), None):
+                if not hasattr(target, "body") and target.end_lineno != target.lineno:
+                    return None  # the jump could land in the middle of a statement that spans lines
+                line = target.lineno
                 if depth <= outermost:
                     return int(line)
         if not isinstance(parent, (ast.If, *LOOPS)):
