@@ -23,6 +23,7 @@ SMALL_PER_CALL_SECONDS = 0.002
 TARGET_DISPATCH_SHARE = 0.05
 # From the first of these on, most of what fewer calls can give has been had.
 FUSED_STEPS_PER_CALL, MOST_STEPS_PER_CALL = 8, 256
+ALWAYS_REGULAR_GAPS = 100  # tiny steps run in bursts, so most have no gap of their own
 FEWEST_EAGER_GAPS = 1000
 
 
@@ -34,7 +35,11 @@ def _calls(record: Record) -> int:
 def _regular(record: Record, cause: str) -> list[IdleShare]:
     """The idle time that comes back step after step. A loader with several workers stalls only every few batches."""
     calls, epochs = _calls(record), record.facts.epochs or 0
-    fewest_gaps = max(5, calls / 20, min(3 * epochs, calls / 2)) if cause == "input" else max(5, calls / 4)
+    fewest_gaps = (
+        max(5, calls / 20, min(3 * epochs, calls / 2))
+        if cause == "input"
+        else max(5, min(calls / 4, ALWAYS_REGULAR_GAPS))
+    )
     return [share for share in record.shares if share.cause == cause and share.gaps >= fewest_gaps]
 
 
