@@ -8,12 +8,12 @@ the cell itself is ended by an exception. A line tracer does both; it is install
 import ast
 import sys
 import threading
-import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from tpumagic.frameworks.common.source import LOOPS, enclosing, user_frames
+from tpumagic.profiler.loop_exits import leave_loop
 
 
 class StopRun(SystemExit):
@@ -62,16 +62,15 @@ class Stopper:
         starts = [i for i, node in enumerate(chain) if self._opens_scope(node, is_root)]
         chain = chain[max(starts, default=0) :]
         # Lines at which an exception skips no `finally` and no context manager's exit.
-        loops = [i for i, node in enumerate(chain) if isinstance(node, LOOPS)]
-        exits = {getattr(chain[i], "lineno", 0): _line_after(chain, loops[0], i) for i in loops}
+        exits = {node.lineno: chain[: i + 1] for i, node in enumerate(chain) if isinstance(node, LOOPS)}
         if is_root and len(chain) > 1:
             later = getattr(chain[0], "body", [])
-            exits |= {statement.lineno: None for statement in later[later.index(chain[1]) + 1 :]}
+            exits |= {statement.lineno: [] for statement in later[later.index(chain[1]) + 1 :]}
 
         def trace(frame: FrameType, event: str, _: Any) -> Any:
             __tracebackhide__ = True
             if event == "line" and frame.f_lineno in exits:
-                if is_root or not _jump(frame, exits[frame.f_lineno]):
+                if is_root or not leave_loop(frame, exits[frame.f_lineno]):
                     raise StopRun(0)
                 self.has_jumped = True
                 self._jumps_since_step.add(threading.get_ident())
@@ -83,36 +82,3 @@ class Stopper:
         if is_root and isinstance(node, ast.With) and self._root_line is not None:
             return node.lineno <= self._root_line < node.body[0].lineno
         return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-
-
-def _line_after(chain: list[ast.AST], outermost: int, loop: int) -> int | None:
-    """Where a function goes on once it leaves the loop `chain[loop]` and as many loops around it as it can.
-
-    A jump may not leave a `with` or a `try`, whose clean-up it would skip.
-    """
-    line = None
-    for depth in range(loop, 0, -1):
-        parent, node = chain[depth - 1], chain[depth]
-        for block in (getattr(parent, "body", []), getattr(parent, "orelse", [])):
-            later = block[block.index(node) + 1 :] if node in block else []
-            # A loop's line also marks its own end, and Python may land there. So later loops are skipped too.
-            if target := next((statement for statement in later if not isinstance(statement, LOOPS)), None):
-                if not hasattr(target, "body") and target.end_lineno != target.lineno:
-                    return None  # the jump could land in the middle of a statement that spans lines
-                line = target.lineno
-                if depth <= outermost:
-                    return int(line)
-        if not isinstance(parent, (ast.If, *LOOPS)):
-            return line if isinstance(parent, ast.With | ast.Try) else None
-    return None
-
-
-def _jump(frame: FrameType, line: int | None) -> bool:
-    if line is None:
-        return False
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python 3.12 warns that it sets unbound locals to None
-            frame.f_lineno = line  # type: ignore[misc]
-    except ValueError:
-        return False
-    return True
