@@ -86,7 +86,8 @@ def test_curves_grow_keep_their_zoom_and_survive_an_interrupt(notebook, folder, 
     zoom = page.evaluate(ZOOM)
     wait_for_more_steps(page)
     assert page.evaluate(ZOOM) == zoom
-    page.mouse.move(box["x"] + box["width"] / 2, middle, steps=4)
+    page.hover(f"{LOSS_PLOT} .nsewdrag")
+    wait_for_more_steps(page)  # the label outlasts a frame, with the pointer at rest
     page.wait_for_selector(f"{LOSS_PLOT} .hovertext")
 
     seen = page.evaluate(LAST_STEP)

@@ -12,7 +12,7 @@ window.tpumagicCharts ??= (() => {
     doubleClick: "autosize",
     modeBarButtons: [["zoom2d", "pan2d", "autoScale2d"]],
   };
-  let plotly, loading;
+  let plotly, loading, pointer = null;
 
   function load(fetchCode) {
     loading ??= fetchCode().then((code) => {
@@ -51,8 +51,16 @@ window.tpumagicCharts ??= (() => {
       uirevision: figure.yaxis.type ?? "linear",
       xaxis: { ...axis, showgrid: false, zeroline: false, exponentformat: "SI", hoverformat: ",~f", ...figure.xaxis },
       yaxis: { ...axis, hoverformat: ".5~g", ticklabelstandoff: 4, ...figure.yaxis },
-    }, config).then(() => (holder.firstElementChild.style.visibility = "hidden"));
+    }, config).then(() => {
+      holder.firstElementChild.style.visibility = "hidden";
+      // Drawing wipes the hover label, and a resting pointer sends no event that would bring it back.
+      const under = pointer && document.elementFromPoint(pointer.clientX, pointer.clientY);
+      if (plot.contains(under) && !pointer.buttons) under.dispatchEvent(new MouseEvent("mousemove", pointer));
+    });
   }
+
+  for (const name of ["pointermove", "pointerup"]) document.addEventListener(name, (event) => (pointer = event), true);
+  document.documentElement.addEventListener("pointerleave", () => (pointer = null));
 
   const sizes = new ResizeObserver((changes) => changes.forEach((change) => draw(change.target)));
 
