@@ -1,3 +1,4 @@
+import fcntl
 import os
 from importlib.util import find_spec
 
@@ -18,6 +19,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if missing := [package for package in packages if not find_spec(package)]:
             item.add_marker(pytest.mark.skip(reason=f"not installed: {', '.join(missing)}"))
+
+
+@pytest.fixture(autouse=True)
+def _second_tries_run_alone(request, tmp_path_factory):
+    """Tests run two at a time. One that rests on real timing, and has failed, gets the machine to itself."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        yield
+        return
+    folder = tmp_path_factory.getbasetemp().parent
+    with (folder / "machine.lock").open("w") as machine:
+        with (folder / "queue.lock").open("w") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(machine, fcntl.LOCK_EX if getattr(request.node, "execution_count", 1) > 1 else fcntl.LOCK_SH)
+        yield
+        fcntl.flock(machine, fcntl.LOCK_UN)  # a forked child may hold the file open
 
 
 @pytest.fixture

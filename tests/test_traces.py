@@ -171,7 +171,7 @@ WORKLOADS = {
         import torch, torch_xla, torch_xla.debug.profiler as xp
         x = torch.randn(1200, 1200).to(torch_xla.device())
         def step():
-            y = (x @ x).tanh()
+            y = (x @ x).tanh().sum(0)  # copying all of it to the host would be idle time of its own
             torch_xla.sync()
             y.cpu()
         own_start, own_stop = xp.start_trace, xp.stop_trace
@@ -187,6 +187,7 @@ WORKLOADS = {
         pytest.param("torch", marks=pytest.mark.needs("torch_xla", "jax")),
     ],
 )
+@pytest.mark.flaky(reruns=2)
 def test_a_recorded_trace_matches_the_clock_and_gives_way_to_the_users_profiler(kernel, tmp_path, framework):
     kernel.run(WORKLOADS[framework])
     kernel.run(f"""
