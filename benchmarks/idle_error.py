@@ -17,6 +17,7 @@ from kernels import QUIET_CPU
 from known_work import LOOPS, batches, hold_the_gil
 
 import tpumagic
+from tpumagic.events import FRAMEWORKS
 from tpumagic.hardware.traces import read_trace
 
 STEPS = 60
@@ -41,8 +42,7 @@ def timed(batches, waits):
 
 
 def traced_idle(framework, train):
-    package = {"torch_xla": "torch"}.get(framework, framework.removeprefix("keras-"))
-    tracing = import_module(f"tpumagic.frameworks.{package}.tracing")
+    tracing = import_module(f"tpumagic.frameworks.{FRAMEWORKS[framework].runtime}.tracing")
     with tempfile.TemporaryDirectory() as folder:
         tracing.start(Path(folder))
         result = train()

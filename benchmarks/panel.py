@@ -17,7 +17,7 @@ RERUNS = 50
 PREPARE = """
     import gc, math, random, threading, time, timeit
     import ipywidgets
-    from tpumagic.display.panel import Panel, open_panel
+    from tpumagic.display.panel import Panel
 
     frame_seconds = []
 
@@ -74,7 +74,7 @@ def leaks(kernel):
 
 def step_cost(kernel):
     kernel.run("""
-        panel = open_panel("off")
+        panel = Panel("off")
         timer = timeit.Timer("panel.refresh_if_overdue(None)", timer=time.thread_time, globals=globals())
     """)
     return [("a step with no frame due (µs)", kernel.value("timer.timeit(1_000_000)"), 1)]

@@ -8,7 +8,8 @@ from fake_hosts import KAGGLE, write_pci_bus
 
 from tpumagic.hardware import chips, holders, host
 from tpumagic.hardware.clashes import find_clashes
-from tpumagic.hardware.host import detect_host, package_versions
+from tpumagic.hardware.host import detect_host
+from tpumagic.hardware.versions import package_versions
 
 COLAB = {"COLAB_TPU_1VM": "1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1", "TPU_WORKER_HOSTNAMES": "localhost"}
 GKE_POD = {"KUBERNETES_SERVICE_HOST": "cluster", "TPU_WORKER_HOSTNAMES": "a,b,c,d", "TPU_WORKER_ID": "2"}
@@ -82,7 +83,10 @@ def test_a_container_limit_caps_memory(monkeypatch, tmp_path):
 
 def test_versions_come_from_metadata_and_import_nothing():
     assert package_versions()["ipython"] == metadata.version("ipython")
-    code = "import sys, tpumagic.hardware.host as h; h.package_versions(); h.detect_host(); print(*sys.modules)"
+    code = (
+        "import sys; from tpumagic.hardware import host, versions\n"
+        "versions.package_versions(); host.detect_host(); print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "psutil" in loaded
     assert {"jax", "keras", "libtpu", "tensorflow", "torch"}.isdisjoint(loaded)

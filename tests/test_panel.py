@@ -13,12 +13,12 @@ from example_reports import bare_report
 from kernels import Kernel
 
 from tpumagic.display import panel as panel_module
-from tpumagic.display.panel import open_panel
+from tpumagic.display.panel import Panel
 from tpumagic.errors import InvalidValue
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 TESTS = str(Path(__file__).parent)
-ONE_FRAME = "panel = open_panel({!r}); panel.refresh(full_report); print('mine'); panel.close(full_report())"
+ONE_FRAME = "panel = Panel({!r}); panel.refresh(full_report); print('mine'); panel.close(full_report())"
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def kernel():
             from unittest import mock
             from IPython.display import clear_output
             from example_reports import full_report
-            from tpumagic.display.panel import open_device_panel, open_panel
+            from tpumagic.display.panel import DevicePanel, Panel
         """)
         yield kernel
 
@@ -103,13 +103,13 @@ def test_captured_output_gets_only_the_report(kernel):
 
 
 def test_closing_without_a_report_leaves_nothing_and_ends_the_frames(kernel):
-    output = kernel.run("panel = open_panel('auto'); panel.close(None); panel.refresh(lambda: 1 / 0)")
+    output = kernel.run("panel = Panel('auto'); panel.close(None); panel.refresh(lambda: 1 / 0)")
     assert output.shown(WIDGET)
     assert left_in_notebook(output) == []
 
 
 def test_the_panel_returns_after_clear_output(kernel):
-    output = kernel.run("panel = open_panel('widget'); clear_output(); panel.refresh(full_report)")
+    output = kernel.run("panel = Panel('widget'); clear_output(); panel.refresh(full_report)")
     kernel.run("panel.close(None)")
     assert [WIDGET in data for data in left_in_notebook(output)] == [True]
     assert not kernel.value("'clear_output' in vars(get_ipython().display_pub)")
@@ -118,7 +118,7 @@ def test_the_panel_returns_after_clear_output(kernel):
 def test_clearing_an_output_widget_does_not_repeat_the_panel(kernel):
     output = kernel.run("""
         import ipywidgets
-        panel = open_panel("widget")
+        panel = Panel("widget")
         ipywidgets.Output().clear_output()
         panel.refresh(full_report)
         panel.close(None)
@@ -127,7 +127,7 @@ def test_clearing_an_output_widget_does_not_repeat_the_panel(kernel):
 
 
 def test_the_device_panel_shows_hardware_alone(kernel):
-    output = kernel.run(ONE_FRAME.format("auto").replace("open_panel", "open_device_panel"))
+    output = kernel.run(ONE_FRAME.format("auto").replace("Panel", "DevicePanel"))
     (final,) = left_in_notebook(output)
     for shown in (*widget_frames(output), final["text/html"], final["text/plain"]):
         assert all(part in shown for part in ("TPU:7", "73%", "5.0 GiB of 16.0 GiB", "CPU 42%", "answered late"))
@@ -140,7 +140,7 @@ def test_frames_slow_down_as_the_run_ages(kernel, interactive, first_gap, last_g
         asked = []
         with mock.patch("tpumagic.display.panel.monotonic", lambda: now):
             now = 0
-            panel = open_panel("text")
+            panel = Panel("text")
             small = full_report(points=2)
             for now in [*range(100), *range(7200, 7300)]:
                 panel.refresh(lambda: asked.append(now) or small)
@@ -163,7 +163,7 @@ def clock(monkeypatch):
 def test_which_thread_draws_when_both_could(clock, monkeypatch, on_colab, expected):
     if on_colab:
         monkeypatch.setitem(sys.modules, "google.colab", types.ModuleType("google.colab"))
-    panel, drew = open_panel("auto"), []
+    panel, drew = Panel("auto"), []
     for clock.seconds in range(100):
         panel.refresh_if_overdue(lambda: drew.append("training") or bare_report())
         panel.refresh(lambda: drew.append("background") or bare_report())
@@ -171,7 +171,7 @@ def test_which_thread_draws_when_both_could(clock, monkeypatch, on_colab, expect
 
 
 def test_the_training_thread_draws_an_overdue_frame_but_never_waits(clock, capsys):
-    panel = open_panel("auto")
+    panel = Panel("auto")
     entered, release = threading.Event(), threading.Event()
     clock.seconds = 100
     slow = threading.Thread(target=panel.refresh, args=[lambda: (entered.set(), release.wait(60), bare_report())[-1]])
@@ -186,7 +186,7 @@ def test_the_training_thread_draws_an_overdue_frame_but_never_waits(clock, capsy
 
 
 def test_a_forked_worker_draws_nothing(clock, monkeypatch, capsys):
-    panel = open_panel("auto")
+    panel = Panel("auto")
     clock.seconds = 100
     monkeypatch.setattr(os, "getpid", lambda: -1)
     panel.refresh_if_overdue(bare_report)
@@ -195,7 +195,7 @@ def test_a_forked_worker_draws_nothing(clock, monkeypatch, capsys):
 
 def test_a_script_gets_text_and_imports_no_notebook_library():
     script = (
-        "import sys; from example_reports import full_report; from tpumagic.display.panel import open_panel\n"
+        "import sys; from example_reports import full_report; from tpumagic.display.panel import Panel\n"
         f"{ONE_FRAME.format('auto')}\n"
         "print(sorted({'IPython', 'ipywidgets', 'plotly'} & sys.modules.keys()))"
     )
@@ -207,4 +207,4 @@ def test_a_script_gets_text_and_imports_no_notebook_library():
 
 def test_an_unknown_mode_is_refused():
     with pytest.raises(InvalidValue, match="html, text, off, got 'svg'"):
-        open_panel("svg")
+        Panel("svg")

@@ -99,18 +99,14 @@ class TestTorchXla:
     def test_a_full_channel_drops_samples_and_says_so(self, kernel):
         kernel.run("""
             def fill(index, step, model):
-                from tpumagic.profiler import workers
-                global write
-                def full(*_):
-                    raise OSError(28, "No space left on device")
-                if index == 0 and step == 0:
-                    write, workers.write_atomically = workers.write_atomically, full
-                if index == 0 and step == 45:
-                    workers.write_atomically = write
+                import resource
+                if index == 0 and step in (0, 45):
+                    most_bytes = resource.RLIM_INFINITY if step else 100
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, resource.RLIM_INFINITY))
         """)
         report = kernel.profile("launch(train, 50, (0.03, 0.03), fill)")
         assert report.steps == 50
-        assert "A worker dropped some of its samples: No space left on device." in report.notes
+        assert "A worker dropped some of its samples: File too large." in report.notes
 
     def test_stopping(self, kernel):
         report = kernel.profile("launch(train, 10**6)", "--steps 15")

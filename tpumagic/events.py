@@ -11,6 +11,21 @@ DeviceKind = Literal["TPU", "GPU", "CPU"]
 IdleBound = Literal["lower", "upper"]
 
 
+class Framework(NamedTuple):
+    title: str
+    runtime: str  # what calls the device, and its folder in `frameworks`
+
+
+FRAMEWORKS = {
+    "jax": Framework("JAX", "jax"),
+    "keras-jax": Framework("Keras on JAX", "jax"),
+    "keras-tensorflow": Framework("Keras on TensorFlow", "tensorflow"),
+    "tensorflow": Framework("TensorFlow", "tensorflow"),
+    "torch": Framework("PyTorch", "torch"),
+    "torch_xla": Framework("torch_xla", "torch"),
+}
+
+
 class Site(NamedTuple):
     """One of the user's lines."""
 
@@ -95,7 +110,7 @@ class Arithmetic:
 class Facts:
     """What probes have learnt about a run, besides its times and curves."""
 
-    framework: Literal["jax", "keras-jax", "keras-tensorflow", "tensorflow", "torch", "torch_xla"] | None = None
+    framework: str | None = None  # a key of FRAMEWORKS
     steps: int | None = None
     calls: int = 0  # of the user's compiled programs
     total_steps: int | None = None
@@ -123,3 +138,7 @@ class Facts:
     most_steps_without_sync: int = 0
     frozen_rate: str | None = None  # evidence, where no intended curve can be drawn
     one_unit_softmax: bool = False
+
+    @property
+    def runtime(self) -> str | None:
+        return FRAMEWORKS[self.framework].runtime if self.framework else None

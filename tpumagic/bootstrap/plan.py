@@ -79,7 +79,7 @@ def _choose_framework(host: Host, versions: Mapping[str, str], earlier: list[Pla
     runtimes = {name: _runtime_of(name, host, versions, emulated=False) for name in FRAMEWORKS if is_installed(name)}
     usable = [name for name, runtime in runtimes.items() if is_installed(runtime)]
     if not usable:
-        raise TpumagicError('No framework is installed. Run %pip install "tpumagic[keras]", then try again.')
+        raise TpumagicError("No framework is installed. Run %pip install keras jax, then try again.")
     best = min(usable, key=lambda name: obstacle(runtimes[name], host, versions) is not None)
     return best, f"the best for this host of those installed ({', '.join(usable)})"
 

@@ -17,6 +17,9 @@ from tpumagic.errors import TpumagicError
 from tpumagic.hardware.clashes import find_clashes
 from tpumagic.hardware.holders import chip_holders, libtpu_is_loaded
 
+# torch_xla declares no dependency on torch, and works only with the torch of its own minor version.
+_REQUIREMENTS = dict.fromkeys(("torch", "torch_xla"), '"torch==2.9.*" "torch_xla==2.9.*"')
+
 
 def check(plan: Plan, started: Devices | None, earlier: list[Plan]) -> None:
     """Raises TpumagicError unless the plan can be carried out. `started` describes its runtime, if that runs."""
@@ -41,7 +44,7 @@ def _check_packages(plan: Plan) -> None:
     if missing := next((module for module in needed if not is_installed(module)), None):
         if missing == "tensorflow" and plan.host.chips:  # the extra's build of it cannot reach them
             raise TpumagicError("tensorflow is not installed. Use %tpu_setup keras, which reaches the TPU through JAX.")
-        raise TpumagicError(f'{missing} is not installed. Run %pip install "tpumagic[{plan.framework}]".')
+        raise TpumagicError(f"{missing} is not installed. Run %pip install {_REQUIREMENTS.get(missing, missing)}.")
     for clash in find_clashes(plan.versions, has_chips=plan.on_tpu):
         if clash.kills_kernel and (plan.runtime in clash.runtimes or plan.framework == "keras"):
             raise TpumagicError(clash.describe(plan.versions))

@@ -2,14 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from numbers import Integral
 
-from tpumagic.errors import InvalidValue
+from tpumagic.errors import InvalidValue, whole_number
 
 FRAMEWORKS = ("keras", "jax", "torch", "tensorflow")  # in order of preference
 MAX_BATCH = 2**31 - 1
 MAX_SEED = 2**32 - 1  # NumPy's limit
 MAX_EMULATED_DEVICES = 256  # each takes threads
+_BOUNDS = {"batch": (1, MAX_BATCH), "seed": (0, MAX_SEED), "emulate": (1, MAX_EMULATED_DEVICES)}
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,13 @@ class Request:
             raise InvalidValue(f"framework must be one of {', '.join(FRAMEWORKS)}; got {self.framework!r}.")
         if self.precision not in (None, "bf16", "fp32"):
             raise InvalidValue(f"precision must be 'bf16' or 'fp32'; got {self.precision!r}.")
-        _check_range("batch", self.batch, 1, MAX_BATCH)
-        _check_range("seed", self.seed, 0, MAX_SEED)
-        _check_range("emulate", self.emulate, 1, MAX_EMULATED_DEVICES)
+        for name, bounds in _BOUNDS.items():
+            if (value := getattr(self, name)) is not None:
+                whole_number(name, value, *bounds)
         if self.emulate and self.require_tpu:
             raise InvalidValue(f"--emulate {self.emulate} runs on the CPU, which --require-tpu forbids. Drop one.")
         if self.spawn and self.framework not in (None, "torch"):
             raise InvalidValue(f"--spawn is for torch; {self.framework} drives all chips from one process. Drop it.")
-
-
-def _check_range(name: str, value: object, lowest: int, highest: int) -> None:
-    if value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
-        raise InvalidValue(f"{name} must be a whole number from {lowest} to {highest:,}; got {value!r}.")
 
 
 def cache_location(cache: object) -> str | None:

@@ -15,7 +15,8 @@ from tpumagic.bootstrap.recipes.script import Step
 from tpumagic.bootstrap.request import Request, cache_location, make_cache_directory
 from tpumagic.bootstrap.runtimes import started_devices
 from tpumagic.bootstrap.summary import failure_card, setup_card
-from tpumagic.hardware.host import detect_host, package_versions
+from tpumagic.hardware.host import detect_host
+from tpumagic.hardware.versions import package_versions
 
 
 class Names:

@@ -15,7 +15,8 @@ from tpumagic.display.cards import Card, Notice, Tone
 from tpumagic.hardware.chips import GIB
 from tpumagic.hardware.clashes import find_clashes
 from tpumagic.hardware.holders import chip_holders
-from tpumagic.hardware.host import Host, detect_host, package_versions
+from tpumagic.hardware.host import Host, bf16_variables, detect_host
+from tpumagic.hardware.versions import package_versions
 
 # The status is meant to be posted in public. So only these are read, and none holds a path, an address or a key.
 PUBLIC_VARIABLES = (
@@ -82,8 +83,7 @@ def precision_variable_notices() -> list[Notice]:
             f"{name} is set. It makes torch_xla keep weights and sums in bfloat16 too, which can turn the loss to NaN. "
             "Unset it, restart the kernel, and use %tpu_setup --precision bf16.",
         )
-        for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
-        if os.environ.get(name, "").lower() not in ("", "0", "false")
+        for name in bf16_variables()
     ]
 
 

@@ -52,7 +52,7 @@ def _is_call_cost(record: Record, cause: str) -> bool:
         return False
     seconds = _total(_regular(record, cause))
     per_call = seconds / (record.facts.steps or record.facts.calls or math.inf)
-    is_tf_data = cause == "input" and record.facts.framework in ("tensorflow", "keras-tensorflow")
+    is_tf_data = cause == "input" and record.facts.runtime == "tensorflow"
     return per_call < (TF_DATA_FLOOR_SECONDS if is_tf_data else PER_CALL_FLOOR_SECONDS) or (
         per_call < SMALL_PER_CALL_SECONDS and seconds < 2 * record.report.breakdown["dispatch"]
     )

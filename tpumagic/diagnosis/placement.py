@@ -35,7 +35,7 @@ def single_replica(record: Record) -> Finding | None:
         message = f"The batch is not sharded, so all {available} devices repeat the same work."
     else:
         message = f"The model trained on 1 of {available} devices."
-        if facts.framework in ("tensorflow", "keras-tensorflow"):
+        if facts.runtime == "tensorflow":
             message += " Its variables were made outside the strategy's scope."
     seconds = record.steady_seconds * (1 - 1 / available)
     message += (
@@ -47,7 +47,7 @@ def single_replica(record: Record) -> Finding | None:
 def batch_indivisible(record: Record) -> Finding | None:
     batch, replicas = record.facts.global_batch, record.facts.devices_used or 1
     # Only TensorFlow accepts such a batch; the others raise, and the error is explained instead.
-    if record.facts.framework not in ("tensorflow", "keras-tensorflow") or not batch or batch % replicas == 0:
+    if record.facts.runtime != "tensorflow" or not batch or batch % replicas == 0:
         return None
     message = f"A batch of {batch} does not divide among {replicas} replicas, so they get unequal parts."
     return Finding("batch-indivisible", "warning", message, fix("batch-indivisible", record.facts), record.step_line)

@@ -11,11 +11,9 @@ from time import monotonic
 
 from tpumagic.display import frontend, outlets
 from tpumagic.display.frames import device_frame, training_frame
+from tpumagic.display.modes import check_panel_mode
 from tpumagic.display.text import devices_text, progress_line
-from tpumagic.errors import InvalidValue
 from tpumagic.report import Report
-
-MODES = ("auto", "widget", "html", "text", "off")
 
 Snapshot = Callable[[], Report]
 
@@ -46,8 +44,7 @@ class Panel:
     _survives_clearing = True
 
     def __init__(self, mode: str) -> None:
-        if mode not in MODES:
-            raise InvalidValue(f"The panel must be one of {', '.join(MODES)}, got {mode!r}.")
+        check_panel_mode(mode)
         self._as_text = mode == "text" or frontend.kernel_shell() is None
         self._outlet, self._pace = _choose_outlet(mode, self._survives_clearing)
         self._flood = frontend.FloodGauge()
@@ -113,7 +110,7 @@ class Panel:
         outlets.show(report, self._as_text)
 
 
-class _DevicePanel(Panel):
+class DevicePanel(Panel):
     """Outlives its cell, so a cleared output is most likely another cell's."""
 
     _survives_clearing = False
@@ -142,11 +139,3 @@ def _choose_outlet(mode: str, survives_clearing: bool) -> tuple[outlets.Outlet, 
     if mode == "html" or (mode == "auto" and frontend.is_batch()):
         return outlets.HtmlOutlet(survives_clearing), pace
     return outlets.WidgetOutlet(survives_clearing), pace
-
-
-def open_panel(mode: str) -> Panel:
-    return Panel(mode)
-
-
-def open_device_panel(mode: str) -> Panel:
-    return _DevicePanel(mode)

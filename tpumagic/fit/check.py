@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from tpumagic.display.fit import CompileProgress
-from tpumagic.errors import InvalidValue, TpumagicError
+from tpumagic.errors import InvalidValue, TpumagicError, whole_number
 from tpumagic.fit.compiler import compile_step, require_compiler
 from tpumagic.fit.result import FitResult, FitResults
 from tpumagic.fit.search import largest_fitting
@@ -50,14 +50,13 @@ def check_fit(
     targets = list(dict.fromkeys(map(find_target, tpu if several else [tpu])))
     if not (isinstance(time_limit_seconds, Real) and 0 < time_limit_seconds < math.inf):
         raise InvalidValue(f"The time limit must be a number of seconds above 0, got {time_limit_seconds!r}.")
-    if batch is not None and not (isinstance(batch, Integral) and 1 <= batch <= MAX_BATCH):
-        raise InvalidValue(f"The batch must be a whole number from 1 to {MAX_BATCH:,}, got {batch!r}.")
+    batch = None if batch is None else whole_number("batch", batch, 1, MAX_BATCH)
     subject = as_step(step, example_args, batched, donate)
     if subject.example_batch is None and (batch or max_batch):
         raise InvalidValue(
             "To change the batch size, say which argument is the batch: --data or --batched, or batched= in Python."
         )
-    batch = int(batch) if batch else subject.example_batch
+    batch = batch or subject.example_batch
     for target in targets:
         if batch is not None and (batch == 0 or batch % target.devices):
             raise InvalidValue(

@@ -22,7 +22,7 @@ _SIZE = r"(?P<number>\d+(?:\.\d+)?)(?P<unit>[KMGT]?)"
 def require_compiler() -> None:
     if not (find_spec("libtpu") or environ.get("TPU_LIBRARY_PATH")):
         raise TpumagicError(
-            'The TPU compiler, libtpu, is not installed. Run %pip install "tpumagic[fit]"; it needs Linux on x86-64.'
+            'The TPU compiler, libtpu, is not installed. Run %pip install "jax[tpu]"; it needs Linux on x86-64.'
         )
 
 

@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from numbers import Integral
 from typing import Any
 
-from tpumagic.errors import InvalidValue
+from tpumagic.errors import InvalidValue, whole_number
 
 MAX_STEPS = 100_000
 _FORMS = "Call run(iterator) in TensorFlow, or run(state, iterator) in JAX."
@@ -31,8 +30,7 @@ def repeat_on_device(
     """
     if not callable(step):
         raise InvalidValue(f"The step must be a function, got a {type(step).__name__}.")
-    if isinstance(steps, bool) or not isinstance(steps, Integral) or not 1 <= int(steps) <= MAX_STEPS:
-        raise InvalidValue(f"steps must be a whole number from 1 to {MAX_STEPS:,}, got {steps!r}.")
+    steps = whole_number("steps", steps, 1, MAX_STEPS)
     if reduce not in ("sum", "mean"):
         raise InvalidValue(f"reduce must be 'sum' or 'mean', got {reduce!r}.")
     if strategy is not None and not hasattr(strategy, "run"):
@@ -52,7 +50,7 @@ def repeat_on_device(
             if framework not in sys.modules:
                 raise InvalidValue(f"This call needs {framework}, which has not been imported. {_FORMS}")
             loop_class = import_module(f"tpumagic.frameworks.{framework}.repeat").Loop
-            loops[len(arguments)] = loop_class(step, int(steps), *options)
+            loops[len(arguments)] = loop_class(step, steps, *options)
         if not isinstance(arguments[-1], Iterator):
             raise InvalidValue(
                 f"run() needs an iterator, got a {type(arguments[-1]).__name__}, which would start again at every "

@@ -8,9 +8,6 @@ from pathlib import Path
 import psutil
 
 from tpumagic.hardware.chips import LocalChips, local_chips
-from tpumagic.hardware.versions import package_versions
-
-__all__ = ["Host", "detect_host", "package_versions"]
 
 # Version 2 and version 1 of control groups. A container sees the whole machine's memory, and is killed at this limit.
 MEMORY_LIMIT_FILES = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -41,6 +38,12 @@ def detect_host() -> Host:
         count=count,
         node_address=node_address,
     )
+
+
+def bf16_variables() -> list[str]:
+    """Those that are set, of the variables that make torch_xla keep every float in bfloat16."""
+    names = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+    return [name for name in names if os.environ.get(name, "").lower() not in ("", "0", "false")]
 
 
 def _platform(chips: LocalChips | None, node_address: str | None) -> str:

@@ -4,13 +4,14 @@ import json
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
 from tpumagic.hardware.children import enter_child, publish
+from tpumagic.timeline.intervals import union
 
 RESULT_FILE = "trace.json"
 COSTLIEST_OPS = 10
@@ -109,17 +110,7 @@ def _cpu_spans(plane: Plane) -> Iterator[Span]:
         yield Span(span.start_ns, max(span.end_ns, finished_ns), span.op)
 
 
-def _union(spans: list[Span]) -> list[tuple[float, float]]:
-    merged: list[tuple[float, float]] = []
-    for span in sorted(spans, key=lambda span: span.start_ns):
-        if merged and span.start_ns <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(merged[-1][1], span.end_ns)
-        else:
-            merged.append((span.start_ns, span.end_ns))
-    return merged
-
-
-def _use_curve(busy: list[list[tuple[float, float]]]) -> list[tuple[float, float]]:
+def _use_curve(busy: Sequence[Sequence[tuple[float, float]]]) -> list[tuple[float, float]]:
     first_ns, last_ns = min(device[0][0] for device in busy), max(device[-1][1] for device in busy)
     stretch_ns = (last_ns - first_ns) / _STRETCHES
     shares = [0.0] * _STRETCHES
@@ -146,7 +137,7 @@ def measure(planes: list[Plane]) -> Measurement:
     if candidates is cores:
         result.device_type = stats.get("device_type_string")
 
-    busy = {name: _union(spans) for name, spans in devices.items()}
+    busy = {name: union((span.start_ns, span.end_ns) for span in spans) for name, spans in devices.items()}
     for device, intervals in busy.items():
         window_ns, busy_ns = intervals[-1][1] - intervals[0][0], sum(end - start for start, end in intervals)
         result.busy_fractions[device] = busy_ns / window_ns

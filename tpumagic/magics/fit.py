@@ -1,11 +1,10 @@
 """%tpu_fit: will this step fit on that TPU?"""
 
-import keyword
 from argparse import Namespace
 from typing import Any
 
 from tpumagic.errors import InvalidValue
-from tpumagic.magics.options import MagicParser, positive_int
+from tpumagic.magics.options import MagicParser, positive_int, variable_name
 
 PARSER = MagicParser(
     "%tpu_fit",
@@ -26,7 +25,7 @@ PARSER.add_argument("--max-batch", action="store_true", help="also search for th
 PARSER.add_argument(
     "--time-limit", type=positive_int, default=900, metavar="SECONDS", help="for each compile (default: 900)"
 )
-PARSER.add_argument("-v", dest="variable", metavar="VAR", help="store the result in a variable")
+PARSER.add_argument("-v", dest="variable", metavar="VAR", type=variable_name, help="store the result in a variable")
 PARSER.add_argument("-o", dest="returned", action="store_true", help="return the result instead of showing it")
 
 
@@ -34,8 +33,6 @@ def run(shell: Any, options: Namespace) -> Any:
     from tpumagic.display.outlets import show
     from tpumagic.fit import check_fit
 
-    if options.variable is not None and (not options.variable.isidentifier() or keyword.iskeyword(options.variable)):
-        PARSER.error(f"-v needs a variable name, got {options.variable!r}")
     data = [options.data] if options.data else []
     expressions = options.arguments + data
     tpus = [name for names in options.tpu for name in names.split(",")] or ["v5e-8"]

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
+from tpumagic.display.modes import PANEL_MODES
 from tpumagic.magics.options import MagicParser
 
 PARSER = MagicParser(
@@ -11,9 +12,7 @@ PARSER = MagicParser(
     "%tpu_monitor\n%tpu_monitor --stop",
 )
 PARSER.add_argument("--stop", action="store_true", help="end the monitor and show its last readings")
-PARSER.add_argument(
-    "--panel", choices=("widget", "html", "text", "off"), default="auto", help="how to show it (default: what suits)"
-)
+PARSER.add_argument("--panel", choices=PANEL_MODES, default="auto", help="how to show it (default: auto)")
 
 
 def run(shell: Any, options: Namespace) -> None:

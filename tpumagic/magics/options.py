@@ -1,6 +1,7 @@
 """Parsing a magic's line. One parser gives a magic its options, help and completions."""
 
 import argparse
+import keyword
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,3 +68,9 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
     return int(text)
+
+
+def variable_name(text: str) -> str:
+    if not text.isidentifier() or keyword.iskeyword(text):
+        raise argparse.ArgumentTypeError(f"expected a variable's name, such as report, got {text!r}")
+    return text

@@ -1,9 +1,7 @@
 """%%tpu_profile"""
 
-import argparse
 import ast
 import inspect
-import keyword
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -11,20 +9,14 @@ from IPython.core.error import UsageError
 from traitlets import Bool, CaselessStrEnum, List, Unicode
 from traitlets.config import Configurable
 
+from tpumagic.display.modes import PANEL_MODES
 from tpumagic.magics.cell_body import CellBody, compile_body
-from tpumagic.magics.options import HelpShown, MagicParser, as_usage_error, positive_int
+from tpumagic.magics.options import HelpShown, MagicParser, as_usage_error, positive_int, variable_name
 
 if TYPE_CHECKING:
     from tpumagic.magics.cell_run import CellRun
 
-PANELS = ("auto", "widget", "html", "text", "off")
 _CALL = "get_ipython().run_cell_magic('tpu_profile', "
-
-
-def _variable_name(text: str) -> str:
-    if not text.isidentifier() or keyword.iskeyword(text):
-        raise argparse.ArgumentTypeError(f"expected a variable's name, such as report, got {text!r}")
-    return text
 
 
 PARSER = MagicParser(
@@ -33,7 +25,7 @@ PARSER = MagicParser(
     "%%tpu_profile --name base\nmodel.fit(train, epochs=12)",
 )
 PARSER.add_argument("--name", help="for %%tpu_report and %%tpu_compare (default: run-1, run-2, ...)")
-PARSER.add_argument("-v", dest="variable", metavar="VAR", type=_variable_name, help="store the report in VAR")
+PARSER.add_argument("-v", dest="variable", metavar="VAR", type=variable_name, help="store the report in VAR")
 PARSER.add_argument("-o", dest="output", action="store_true", help="return the report, not the cell's last value")
 PARSER.add_argument("-q", dest="quiet", action="store_true", help="show no panel and no report")
 PARSER.add_argument("--loss", metavar="EXPR", help="plot this expression as the loss")
@@ -42,13 +34,13 @@ PARSER.add_argument("--stop-on-nan", action="store_true", help="stop, and stop R
 PARSER.add_argument("--ignore", metavar="CODE", action="append", default=[], help="mute a finding; may be repeated")
 PARSER.add_argument("--save", metavar="PATH", help="write the report to a .json or .html file, also every 30 s")
 PARSER.add_argument("--trace", action="store_true", help="also record a short window with the framework's profiler")
-PARSER.add_argument("--panel", choices=PANELS, help="how the live panel is shown (default: auto)")
+PARSER.add_argument("--panel", choices=PANEL_MODES, help="how the live panel is shown (default: auto)")
 
 
 class TpuMagics(Configurable):
     """Defaults for %%tpu_profile, as in `%config TpuMagics.panel = "html"`."""
 
-    panel = CaselessStrEnum(PANELS, "auto", help="How the live panel is shown.").tag(config=True)
+    panel = CaselessStrEnum(PANEL_MODES, "auto", help="How the live panel is shown.").tag(config=True)
     quiet = Bool(False, help="Show no panel and no report.").tag(config=True)
     stop_on_nan = Bool(False, help="Stop once the loss is not finite.").tag(config=True)
     ignore = List(Unicode(), help="Finding codes to mute.").tag(config=True)

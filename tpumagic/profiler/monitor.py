@@ -10,7 +10,7 @@ from importlib import import_module
 from statistics import fmean
 from typing import Self
 
-from tpumagic.display.panel import open_device_panel
+from tpumagic.display.panel import DevicePanel
 from tpumagic.hardware.chips import local_chips
 from tpumagic.hardware.counters import CounterPoller
 from tpumagic.hardware.host_use import HostMeter
@@ -26,7 +26,7 @@ class Monitor:
     """A running device panel. End it with `stop()`, or use it in a `with` block."""
 
     def __init__(self, panel: str) -> None:
-        self._panel = open_device_panel(panel)
+        self._panel = DevicePanel(panel)
         self._chips = local_chips()
         self._counters = CounterPoller()
         self._host = HostMeter()

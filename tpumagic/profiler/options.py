@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from types import CodeType
 
 from tpumagic.diagnosis.rules import CODES
-from tpumagic.display.panel import MODES
-from tpumagic.errors import InvalidValue
+from tpumagic.display.modes import check_panel_mode
+from tpumagic.errors import InvalidValue, whole_number
 from tpumagic.report.files import PathLike, check_writable
 
 MOST_NAME_CHARACTERS = 200
+MOST_STEPS = 10**15
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,8 @@ def checked_options(
 ) -> Options:
     if name is not None and not (isinstance(name, str) and 0 < len(name) <= MOST_NAME_CHARACTERS):
         raise InvalidValue(f"A run's name must be text of 1 to {MOST_NAME_CHARACTERS} characters, got {name!r:.60}.")
-    if panel not in MODES:
-        raise InvalidValue(f"The panel must be one of {', '.join(MODES)}, got {panel!r}.")
-    if steps is not None and (isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1):
-        raise InvalidValue(f"steps must be a whole number of 1 or more, got {steps!r}.")
+    check_panel_mode(panel)
+    steps = None if steps is None else whole_number("steps", steps, 1, MOST_STEPS)
     codes = frozenset(
         word for code in ([ignore] if isinstance(ignore, str) else ignore) for word in str(code).split(",")
     )

@@ -8,6 +8,7 @@ from tpumagic.diagnosis.graphs import FEWEST_RECOMPILES
 from tpumagic.diagnosis.idle import NOTE_SHARE
 from tpumagic.diagnosis.record import MOST_LINES, Recompiles, Record
 from tpumagic.events import (
+    FRAMEWORKS,
     UNTIMED_CALL_SECONDS,
     Busy,
     Compile,
@@ -32,15 +33,7 @@ MAIN_POINTS, OTHER_POINTS, LIVE_POINTS = 10_000, 2000, 600
 MOST_CURVES, MOST_SITES, MOST_MEMORY_POINTS = 18, 1000, 200
 LIVE_LAG_SECONDS = 3.0
 # With shorter calls, what happens inside a call, or between its end and our seeing it, is no longer negligible.
-SHORT_CALL_SECONDS = {"jax": 0.01, "keras-jax": 0.01, "tensorflow": 0.025, "keras-tensorflow": 0.025}
-FRAMEWORK_NAMES = {
-    "jax": "JAX",
-    "keras-jax": "Keras on JAX",
-    "keras-tensorflow": "Keras on TensorFlow",
-    "tensorflow": "TensorFlow",
-    "torch": "PyTorch",
-    "torch_xla": "torch_xla",
-}
+SHORT_CALL_SECONDS = {"jax": 0.01, "tensorflow": 0.025}
 
 
 class _Plot:
@@ -169,7 +162,7 @@ class Recorder:
             environment=replace(
                 base.environment,
                 device_kind=facts.device_kind,
-                framework=FRAMEWORK_NAMES.get(facts.framework or ""),
+                framework=facts.framework and FRAMEWORKS[facts.framework].title,
                 global_batch=facts.global_batch,
                 precision=f"bfloat16 ({facts.bf16_variable})" if facts.bf16_variable else facts.precision,
                 host_index=base.environment.host_index if facts.host_index is None else facts.host_index,
@@ -191,9 +184,9 @@ def _bound(facts: Facts, summary: Summary) -> tuple[IdleBound | None, list[str]]
             "Keras fetches batches during the step here, so some of the wait may have been hidden."
         ]
     call_seconds = summary.breakdown["busy"] / max(facts.calls, 1)
-    if not facts.calls or call_seconds >= SHORT_CALL_SECONDS.get(facts.framework or "", 0):
+    if not facts.calls or call_seconds >= SHORT_CALL_SECONDS.get(facts.runtime or "", 0):
         return None, []
-    if facts.framework in ("jax", "keras-jax") and call_seconds < UNTIMED_CALL_SECONDS:
+    if facts.runtime == "jax" and call_seconds < UNTIMED_CALL_SECONDS:
         return "upper", ["Calls were too short to time, and count as no work: idle time is an upper bound."]
     return "lower", [f"Calls took {1000 * call_seconds:.2g} ms, too short to time closely: idle time is a lower bound."]
 

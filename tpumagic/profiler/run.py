@@ -13,7 +13,7 @@ from time import perf_counter
 from types import FrameType, TracebackType
 from typing import Any
 
-from tpumagic.display.panel import open_panel
+from tpumagic.display.panel import Panel
 from tpumagic.errors import TpumagicError
 from tpumagic.frameworks.common.probe import Lane
 from tpumagic.frameworks.common.stacks import StackReader
@@ -78,7 +78,7 @@ class Run:
         session.on_step = guard("show the panel or record a trace", self._on_step)
         session.on_tick = self._on_tick
         with ExitStack() as unless_started:  # an interrupt may come at any line of this
-            self._panel = guard("show the panel", open_panel)(settings.panel) or open_panel("off")
+            self._panel = guard("show the panel", Panel)(settings.panel) or Panel("off")
             unless_started.callback(self._panel.close, None)
             unless_started.callback(machine.stop)
             unless_started.callback(session.finish, wait_for_device=False)

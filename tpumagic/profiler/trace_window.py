@@ -15,7 +15,6 @@ from tpumagic.report import TraceSummary
 
 WARM_UP_CALLS = 4
 WINDOW_SECONDS, FEWEST_WINDOW_CALLS, MOST_WINDOW_CALLS = 2.0, 3, 500
-_PACKAGES = {"keras-jax": "jax", "keras-tensorflow": "tensorflow", "torch_xla": "torch"}
 
 
 class TraceWindow:
@@ -32,8 +31,8 @@ class TraceWindow:
         self._calls += 1
         if self._calls != WARM_UP_CALLS:
             return
-        started, framework = time.perf_counter(), lane.facts.framework or ""
-        tracing = import_module(f"tpumagic.frameworks.{_PACKAGES.get(framework, framework)}.tracing")
+        started = time.perf_counter()
+        tracing = import_module(f"tpumagic.frameworks.{lane.facts.runtime}.tracing")
         self._folder.mkdir(parents=True)
         if tracing.start(self._folder):
             self._tracing, self._opened = tracing, time.perf_counter()

@@ -21,11 +21,12 @@ from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
 from tpumagic.diagnosis.merging import follow
+from tpumagic.hardware.children import publish
 from tpumagic.hardware.chips import Chip
 from tpumagic.profiler.session import Session
 from tpumagic.profiler.stopping import Stopper
 from tpumagic.report import Report
-from tpumagic.report.files import read_report, write_atomically
+from tpumagic.report.files import read_report
 from tpumagic.report.model import Status
 
 PUBLISH_EVERY_SECONDS, LONGEST_SILENCE_SECONDS = 0.5, 2.0
@@ -173,6 +174,6 @@ class Worker:
                 report = session.judge(replace(record, is_worker=True))
                 report = replace(report, notes=[*report.notes, *session.shield.notes.values()])
                 try:
-                    write_atomically(self._folder / f"worker-{os.getpid()}-{index}.json", json.dumps(report.to_dict()))
+                    publish(self._folder / f"worker-{os.getpid()}-{index}.json", json.dumps(report.to_dict()))
                 except OSError as problem:
                     session.shield.note(f"A worker dropped some of its samples: {problem.strerror}.")

@@ -8,6 +8,7 @@ from tpumagic.curves import BusyShares
 from tpumagic.events import Busy, Pause, Sample, Site
 from tpumagic.report import CAUSES, TimeSeries
 from tpumagic.timeline.gaps import MOST_ENTRIES, Gaps, IdleShare
+from tpumagic.timeline.intervals import union
 
 MOST_PENDING_SAMPLES = 20_000
 
@@ -53,7 +54,7 @@ class Timeline:
         """Fold in all that is before `until`, short of a last gap whose end is not yet known."""
         self._samples.sort(key=_time)
         self._pauses.sort(key=_start)
-        stretches = _union(self._busy, self._settled)
+        stretches = union(self._busy, self._settled)
         self._busy = [stretch for stretch in stretches if stretch.end > until]
         for start, end in stretches:
             if start > until:
@@ -123,19 +124,6 @@ class Timeline:
 
     def _samples_in(self, start: float, end: float) -> list[Sample]:
         return self._samples[bisect_left(self._samples, start, key=_time) : bisect_left(self._samples, end, key=_time)]
-
-
-def _union(intervals: list[Busy], not_before: float) -> list[Busy]:
-    merged: list[Busy] = []
-    for start, end in sorted(intervals):
-        start = max(start, not_before)
-        if end < start:
-            continue
-        if not merged or start > merged[-1].end:
-            merged.append(Busy(start, end))
-        elif end > merged[-1].end:
-            merged[-1] = Busy(merged[-1].start, end)
-    return merged
 
 
 def _time(sample: Sample) -> float:

@@ -18,6 +18,7 @@ from tpumagic.frameworks.common.stacks import Landmark
 from tpumagic.frameworks.jax import hooks
 from tpumagic.frameworks.jax.compiles import Compiles
 from tpumagic.frameworks.jax.eager_optax import is_traced, optimizer_in_scope
+from tpumagic.frameworks.jax.memory import device_memory
 from tpumagic.frameworks.jax.programs import Program, is_single_op, place, read, read_mean
 from tpumagic.frameworks.jax.rates import StepRate
 from tpumagic.frameworks.jax.steps import CALLS_TO_DECIDE, Family, StepCounter
@@ -240,9 +241,16 @@ class JaxProbe(Probe):
         return True
 
     def measure_memory(self, lane: Lane) -> bool:
-        if self._step_program:
-            _measure_memory(lane, self._step_program)
-        return self._step_program is not None
+        if self._step_program is None:
+            return False
+        facts = lane.facts
+        facts.device_memory = {use.name: (use.memory_bytes or 0, use.memory_limit_bytes) for use in device_memory()}
+        step, used = facts.steps or facts.calls, [used_bytes for used_bytes, _ in facts.device_memory.values()]
+        if used:
+            lane.emit(Memory(step, max(used), "device memory"))
+        else:
+            lane.emit(Memory(step, sum(array.nbytes for array in jax.live_arrays()), "memory in live JAX arrays"))
+        return True
 
     def poll(self, final: bool) -> None:
         program, lane = self._step_program, self.sink.lanes()[0]
@@ -266,14 +274,3 @@ def _plot_loss(lane: Lane, program: Program, first: int, last: int, array: Any) 
     count = last - first + 1
     values = values[len(values) // count - 1 :: len(values) // count][:count] if len(values) >= count else values[-1:]
     lane.emit(Points("loss", list(range(last - len(values) + 1, last + 1)), values, program.loss.source))
-
-
-def _measure_memory(lane: Lane, program: Program) -> None:
-    local = [device for device in program.devices if device.process_index == jax.process_index()]
-    stats = {f"{lane.facts.device_kind}:{device.id}": found for device in local if (found := device.memory_stats())}
-    lane.facts.device_memory = {name: (s["bytes_in_use"], s.get("bytes_limit")) for name, s in stats.items()}
-    step = lane.facts.steps or lane.facts.calls
-    if stats:
-        lane.emit(Memory(step, max(s["bytes_in_use"] for s in stats.values()), "device memory"))
-    else:
-        lane.emit(Memory(step, sum(array.nbytes for array in jax.live_arrays()), "memory in live JAX arrays"))

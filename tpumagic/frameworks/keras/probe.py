@@ -92,9 +92,7 @@ class KerasProbe(Probe):
 
     def _describe(self, lane: Lane, model: Any) -> None:
         facts = lane.facts
-        facts.framework = (
-            "keras-jax" if self._backend == "jax" else "keras-tensorflow" if self._backend != "torch" else "torch"
-        )
+        facts.framework = "torch" if self._backend == "torch" else f"keras-{self._backend}"
         facts.precision = model.compute_dtype
         last = model.layers[-1] if model.layers else None
         width = getattr(last, "units", None) or getattr(last, "filters", None)

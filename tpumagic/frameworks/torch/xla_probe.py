@@ -1,7 +1,6 @@
 """Measures torch_xla, from the timers that it keeps itself."""
 
 import math
-import os
 import sys
 from collections import Counter, UserDict, deque
 from collections.abc import Callable
@@ -22,12 +21,12 @@ from tpumagic.frameworks.common.stacks import Landmark
 from tpumagic.frameworks.torch import hlo, xla_hooks
 from tpumagic.frameworks.torch.probe import after_optimizer_steps, first_parameter, scalar_loss
 from tpumagic.frameworks.torch.xla_values import LazyValues
+from tpumagic.hardware.host import bf16_variables
 
 # The first step has no optimizer state yet, so the second is a new graph as well.
 FIRST_COMPILES = 2
 MOST_SYNCS_KEPT = 2048
 MOST_BATCH_MEMBERS = 16
-BF16_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 LANDMARKS = (
     Landmark("dispatch", "/torch_xla/torch_xla.py", ("sync",)),
     Landmark("sync", "/torch_xla/core/xla_model.py", ("wait_device_ops", "mesh_reduce", "rendezvous")),
@@ -218,7 +217,7 @@ def _place(lane: Lane) -> None:
     facts.devices_used = facts.devices_available if xr.is_spmd() else 1
     ordinals = range(xr.addressable_runtime_device_count()) if xr.is_spmd() else [xr.global_ordinal()]
     facts.device_names = [f"{facts.device_kind}:{ordinal}" for ordinal in ordinals]
-    facts.bf16_variable = next((name for name in BF16_VARIABLES if os.environ.get(name, "0") not in ("0", "")), None)
+    facts.bf16_variable = next(iter(bf16_variables()), None)
     if xr.is_spmd():
         facts.host_index, facts.host_count = xr.process_index(), xr.process_count()
 
