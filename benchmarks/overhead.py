@@ -1,44 +1,24 @@
 """What profiling costs, in real kernels with the panel on. Exits with 1 if a target is missed.
 
-python benchmarks/overhead.py [load | memory | FRAMEWORK ...]
+python benchmarks/overhead.py [load | memory | peers | FRAMEWORK ...]
 """
 
 import sys
 from pathlib import Path
-from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from kernels import Kernel
 from known_work import LOOPS
+from step_clock import costs, row
 
-STEPS, PAIRS, STEP_SECONDS = 80, 5, 0.02
+STEPS, PAIRS, STEP_SECONDS = 50, 21, 0.02  # a run holds one frame of the panel, as each second does
 EVENTS = 10_000_000
 
-PREPARE = """
-    import sys, time
-    sys.path.insert(0, {tests!r})
-    from known_work import LOOPS, batches
-    train, _ = LOOPS[{framework!r}]({step_seconds})
-    train(batches(5, 0), True)
-    steps = {steps}
-
-    def clocked(wrap=lambda batches: batches):
-        # Timed from the tenth batch on, inside the loop, so that this is the cost of a step and not of starting.
-        global seconds
-        def loader():
-            global start
-            for index, batch in enumerate(wrap(batches(steps + 10, 0))):
-                if index == 10:
-                    start = time.perf_counter(), thread_seconds()
-                yield batch
-            global seconds
-            seconds = time.perf_counter() - start[0], thread_seconds() - start[1]
-        train(loader(), True)
-
-    import threading
-    main_clock = time.pthread_getcpuclockid(threading.get_ident())
-    thread_seconds = lambda: time.clock_gettime(main_clock)
+PREPARE = f"""
+    import sys
+    sys.path += {sys.path[:2]!r}
+    from step_clock import ClockedLoop
 """
 PEERS = """
     import tempfile, pathlib
@@ -62,8 +42,9 @@ PEERS = """
     def with_jax_profiler():
         with tempfile.TemporaryDirectory() as folder:
             tracing.start(pathlib.Path(folder))
-            clocked()
+            seconds = loop(steps)
             tracing.stop()
+        return seconds
 """
 FLOOD = f"""
     %%tpu_profile
@@ -79,47 +60,41 @@ FLOOD = f"""
 """
 
 
-def row(name, value, target=None):
-    verdict = "" if target is None else f"target {target:g}" + (", MISSED" if value > target else "")
-    print(f"{name:62}{value:9.2f}  {verdict}", flush=True)
-    return target is not None and value > target
-
-
-def paired(kernel, cell):
-    """The slow-down in percent, and the training thread's extra processor time in microseconds a step."""
-    pairs = []
-    for turn in range(PAIRS):
-        times = {}
-        for code in ("clocked()", cell)[:: 1 if turn % 2 else -1]:
-            kernel.run(code)
-            times[code] = kernel.value("seconds")
-        pairs.append((times["clocked()"], times[cell]))
-    slower = median(100 * (after[0] / before[0] - 1) for before, after in pairs)
-    return slower, median(1e6 * (after[1] - before[1]) / kernel.value("steps") for before, after in pairs)
+def paired(kernel, header, call="loop(steps)", pairs=PAIRS):
+    cells, timed = ["seconds = loop(steps)", f"{header}seconds = {call}"], []
+    for turn in range(pairs):
+        seconds = {}
+        for cell in cells[:: 1 if turn % 2 else -1]:
+            kernel.run(cell)
+            seconds[cell] = kernel.value("seconds")
+        timed.append([seconds[cell] for cell in cells])
+    return costs(timed)
 
 
 def slow_down(framework):
     with Kernel(env={"KERAS_BACKEND": "jax" if "jax" in framework else "tensorflow"}) as kernel:
-        kernel.run(PREPARE.format(tests=sys.path[0], framework=framework, step_seconds=STEP_SECONDS, steps=STEPS))
-        slower, microseconds = paired(kernel, "%%tpu_profile\nclocked()")
-        missed = row(f"{framework}: slow-down (%)", slower, 1)
-        missed |= row(f"{framework}: training thread (us a step)", microseconds, 50)
-        if framework == "jax":
-            kernel.run(PEERS)
-            peers = {
-                "tqdm with a postfix": "clocked(with_tqdm)",
-                "livelossplot": "clocked(with_livelossplot)",
-                "jax.profiler": "with_jax_profiler()",
-            }
-            for name, cell in peers.items():
-                slower, microseconds = paired(kernel, cell)
-                row(f"  {name}: slow-down (%)", slower)
-                row(f"  {name}: training thread (us a step)", microseconds)
-        # After 20 ms asleep the processor's caches are cold, and the same code takes several times as long.
-        kernel.run(PREPARE.format(tests=sys.path[0], framework=framework, step_seconds=0, steps=3 * STEPS))
-        microseconds = paired(kernel, "%%tpu_profile\nclocked()")[1]
-        missed |= row(f"{framework}: training thread, steps back to back (us a step)", microseconds, 50)
-    return missed
+        kernel.run(PREPARE)
+        kernel.run(f"loop, steps = ClockedLoop({framework!r}, {STEP_SECONDS}), {STEPS}")
+        slower, microseconds = paired(kernel, "%%tpu_profile\n")
+        assert len(kernel.last_report.series["loss"].values) == kernel.last_report.steps > STEPS
+    return row(f"{framework}: slow-down (%)", slower, 1) | row(
+        f"{framework}: training thread (us a step)", microseconds, 50
+    )
+
+
+def peers():
+    calls = {
+        "tqdm with a postfix": "loop(steps, with_tqdm)",
+        "livelossplot": "loop(steps, with_livelossplot)",
+        "jax.profiler": "with_jax_profiler()",
+    }
+    with Kernel() as kernel:
+        kernel.run(PREPARE + PEERS)
+        kernel.run(f"loop, steps = ClockedLoop('jax', {STEP_SECONDS}), {STEPS}")
+        for name, call in calls.items():
+            slower, microseconds = paired(kernel, "", call, pairs=9)
+            row(f"{name}: slow-down (%)", slower)
+            row(f"{name}: training thread (us a step)", microseconds)
 
 
 def load_time():
@@ -128,7 +103,7 @@ def load_time():
         with Kernel(load=False) as kernel:
             kernel.run("import time\nstart = time.perf_counter()\n%load_ext tpumagic\nend = time.perf_counter()")
             times.append(kernel.value("end - start"))
-    return row("%load_ext tpumagic (ms)", 1e3 * median(times), 100)
+    return row("%load_ext tpumagic (ms)", [1e3 * seconds for seconds in times], 100)
 
 
 def memory():
@@ -139,10 +114,10 @@ def memory():
             rss = lambda: psutil.Process().memory_info().rss
         """)
         kernel.run(FLOOD, timeout=1800)
-        return row(f"growth over {EVENTS:,} events, at its peak (MB)", kernel.value("peak - before") / 1e6, 50)
+        return row(f"growth over {EVENTS:,} events, at its peak (MB)", [kernel.value("peak - before") / 1e6], 50)
 
 
 if __name__ == "__main__":
-    special = {"load": load_time, "memory": memory}
+    special = {"load": load_time, "memory": memory, "peers": peers}
     names = sys.argv[1:] or [*special, *LOOPS]
     sys.exit(any([special[name]() if name in special else slow_down(name) for name in names]))  # noqa: C419

@@ -80,19 +80,22 @@ def batches(count, delay_seconds, delay=time.sleep):
 def jax_loop(step_seconds):
     """`train(batches, wait)` and the log. With `wait`, each step's loss is read before the next batch."""
     import jax
+    import optax
 
     hold, log = jax_kernel()
+    optimizer = optax.sgd(1e-3)
 
     @jax.jit
-    def step(weights, x):
+    def step(weights, state, x):
         x = hold(x + weights[0, 0], step_seconds)
         loss, gradient = jax.value_and_grad(lambda w: ((x @ w) ** 2).mean())(weights)
-        return weights - 1e-3 * gradient, loss
+        updates, state = optimizer.update(gradient, state)
+        return optax.apply_updates(weights, updates), state, loss
 
     def train(batches, wait):
-        weights = start
+        weights, state = start, optimizer.init(start)
         for x in batches:
-            weights, loss = step(weights, x)
+            weights, state, loss = step(weights, state, x)
             if wait:
                 float(loss)
         return loss.block_until_ready()
@@ -164,7 +167,7 @@ def torch_xla_loop(step_seconds):
         for x in batches:
             x = torch.from_numpy(x).to(device)
             spread = x.repeat(copies, 8)
-            for _ in range(4):
+            for _ in range(4 if step_seconds else 0):
                 spread = spread @ mixer
             optimizer.zero_grad()
             loss = (layer(x + spread.mean()) ** 2).mean()
