@@ -10,29 +10,34 @@ from time import perf_counter
 
 from tpumagic.frameworks.common.probe import Lane
 from tpumagic.frameworks.common.stacks import StackReader
+from tpumagic.frameworks.common.watcher import Watcher
 
 SHORTEST_PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 0.002, 0.01
 SAMPLES_AT_EACH_PERIOD = 1000  # a short run needs every sample; a long one has plenty
+JITTER = 0.4  # or a loop with the sampler's own period would always be seen at one line
+LATENESS_SECONDS = 0.003
 
 _collection_is_paused = False
 
 
 class Sampler:
-    def __init__(self, stacks: StackReader, lanes: Callable[[], list[Lane]]) -> None:
-        self._stacks, self._lanes = stacks, lanes
+    def __init__(self, stacks: StackReader, lanes: Callable[[], list[Lane]], watcher: Watcher) -> None:
+        self._stacks, self._lanes, self._watcher = stacks, lanes, watcher
         self._running = threading.Lock()
         self._running.acquire()
 
     def run(self) -> None:
-        jitter = random.Random(0).random  # or a loop with the sampler's own period would always be seen at one line
+        uniform = random.Random(0).uniform
         previous, taken = perf_counter(), 0
         while True:
             period = min(SHORTEST_PERIOD_SECONDS * (1 + taken / SAMPLES_AT_EACH_PERIOD), LONGEST_PERIOD_SECONDS)
-            if self._running.acquire(timeout=period * (0.5 + jitter())):
+            self._watcher.woken_within_seconds = period * (1 + JITTER) + LATENESS_SECONDS
+            if self._running.acquire(timeout=period * uniform(1 - JITTER, 1 + JITTER)):
                 return
             now = perf_counter()
             with self._stacks.looking, _no_collection():
                 self._look(now, now - previous)
+            self._watcher.wake()
             previous, taken = now, taken + 1
 
     def stop(self) -> None:

@@ -16,7 +16,7 @@ from tpumagic.diagnosis.record import Record
 from tpumagic.diagnosis.rules import RULES, diagnose, ranked
 from tpumagic.events import HOST_MEMORY, Memory
 from tpumagic.frameworks.common.losses import evaluate
-from tpumagic.frameworks.common.probe import Lane
+from tpumagic.frameworks.common.probe import Lane, Probe
 from tpumagic.frameworks.common.shield import Shield
 from tpumagic.frameworks.common.stacks import StackReader
 from tpumagic.frameworks.common.watcher import Watcher
@@ -30,7 +30,7 @@ from tpumagic.report import Report
 # While Python code runs, our threads wait this long for the GIL, and their time stamps are that late.
 SWITCH_INTERVAL_SECONDS = 0.00025
 TICK_SECONDS = 0.2
-MARK_EVERY_CALLS = 64
+MARK_EVERY_STEPS = 61  # a prime, so that loops which take turns are all seen
 UNFINISHED_WAIT_SECONDS = 1.0
 _LOSS_VARIABLE = compile("loss", "<loss>", "eval")
 
@@ -59,10 +59,10 @@ class Session:
         self.on_tick: Callable[[], object] = lambda: None  # on the collector's
         self._lanes: list[Lane] = []
         self._only_lane: Lane | None = None
-        self._sampler = Sampler(stacks, self.lanes)
+        self._sampler = Sampler(stacks, self.lanes, self.watcher)
         self._threads: list[threading.Thread] = []
         self._ended = threading.Event()
-        self._step_calls = self._next_memory_step = 0
+        self._next_mark_step = self._next_memory_step = 0
         self._next_memory_time = 0.0
         self._logged_steps: dict[tuple[Lane, str], int] = {}
         self._last_loss_step: tuple[Lane, bool] | None = None
@@ -103,6 +103,9 @@ class Session:
     def lanes(self) -> list[Lane]:
         return self._lanes
 
+    def probe(self, package: str) -> Probe:
+        return self.probes.attached[package]
+
     def _start_threads(self) -> None:
         interval = sys.getswitchinterval()
         sys.setswitchinterval(min(interval, SWITCH_INTERVAL_SECONDS))
@@ -124,8 +127,10 @@ class Session:
     def stepped(self, lane: Lane, frame: FrameType, *, assigned: bool = False, has_loss: bool = True) -> None:
         facts = lane.facts
         step = facts.steps or 0
-        self._step_calls += 1
-        if facts.step_site is None or self._step_calls % MARK_EVERY_CALLS == 0:
+        if step < lane.next_visit_step:
+            return
+        if facts.step_site is None or step >= self._next_mark_step:
+            self._next_mark_step = step + MARK_EVERY_STEPS
             lane.thread_id = threading.get_ident()
             site = self.stacks.mark_step(frame)
             facts.step_site = facts.step_site or site
@@ -134,6 +139,9 @@ class Session:
             self._measure_memory(lane)
         if self.options.loss or not (has_loss or self.loss_is_given):
             self._look_for_loss(lane, frame, assigned)
+        elif not self.options.trace:  # nothing is due at every step, and the collector asks for a visit as it ticks
+            stop_step = sys.maxsize if self.stop_at_step is None else self.stop_at_step
+            lane.next_visit_step = min(self._next_mark_step, self._next_memory_step, stop_step)
         if self.stop_at_step is not None and step >= self.stop_at_step:
             self.stop_is_due = True
             self.stopper.arm(frame)
@@ -194,6 +202,8 @@ class Session:
             collect(final=False)
             self.watcher.start_reads()
             self.on_tick()
+            for lane in self._lanes:
+                lane.next_visit_step = 0
 
     def _collect(self, final: bool) -> None:
         with self.lock:

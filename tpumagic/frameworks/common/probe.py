@@ -31,6 +31,7 @@ class Lane:
     facts: Facts = field(default_factory=Facts)
     events: deque[Event] = field(default_factory=deque)
     rates: Rates = field(default_factory=Rates)
+    next_visit_step: int = 0  # before it, the run has nothing to do on the training thread
     # Set while a library that counts its own steps is calling the device. It is told the program, what the
     # framework can show of its batch, and how many steps it ran.
     trainer: Callable[[Program, Any, int], None] | None = None
@@ -58,6 +59,9 @@ class Sink(Protocol):
         """The calling thread's lane."""
 
     def lanes(self) -> list[Lane]: ...
+
+    def probe(self, package: str) -> "Probe":
+        """That of a library which the asking probe's framework builds on."""
 
     def stepped(self, lane: Lane, frame: FrameType, *, assigned: bool = False, has_loss: bool = True) -> None:
         """Say, on the training thread, that `lane.facts.steps` has moved on.

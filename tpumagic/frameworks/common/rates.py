@@ -51,8 +51,9 @@ class RateCurve:
         self._stretches: deque[_Stretch] = deque(maxlen=10_000)
 
     def extend(self, first_step: int, last_step: int, rule: Rule, source: str) -> None:
-        if self._stretches and (newest := self._stretches[-1]).rule == rule and first_step > newest.last_step:
-            newest.last_step = last_step
+        newest = self._stretches[-1] if self._stretches else None
+        if newest and (newest.rule is rule or newest.rule == rule) and first_step > newest.last_step:
+            newest.rule, newest.last_step = rule, last_step
         else:
             self._stretches.append(_Stretch(rule, source, first_step, last_step))
 

@@ -64,31 +64,36 @@ class Shield:
         after: Callable[..., object] | None = None,
     ) -> None:
         """Call `before(*args)` and `after(what before returned, result, *args)` around each call of `owner.name`."""
-        self.guard(task, self._observe)(
-            owner, name, before and self.guard(task, before), after and self.guard(task, after)
-        )
+        before, after = before and self.guard(task, before), after and self.guard(task, after)
 
-    def _observe(
-        self, owner: Any, name: str, before: Callable[..., Any] | None, after: Callable[..., object] | None
-    ) -> None:
-        original = getattr(owner, name)
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def observed(*args: Any, **kwargs: Any) -> Any:
+                __tracebackhide__ = True
+                state = before(*args, **kwargs) if before else None
+                result = original(*args, **kwargs)
+                if after:
+                    after(state, result, *args, **kwargs)
+                return result
 
-        @functools.wraps(original)
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            state = before(*args, **kwargs) if before else None
-            result = original(*args, **kwargs)
-            if after:
-                after(state, result, *args, **kwargs)
-            return result
+            return observed
 
         def fall_silent() -> None:  # the cell may have kept a reference, as `from module import name` does
             nonlocal before, after
             before = after = None
 
-        vars(observed)["autograph_info__"] = None  # or TensorFlow would rewrite this function when tracing through it
         self.on_undo(fall_silent)
-        self.replace(owner, name, observed)
+        self.wrap(owner, name, task, wrap)
+
+    def wrap(self, owner: Any, name: str, task: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Replace `owner.name` by what `wrap` makes of it. Unlike with `observe`, its calls are not guarded."""
+
+        def patch() -> None:
+            original = getattr(owner, name)
+            wrapper = functools.wraps(original)(wrap(original))
+            vars(wrapper)["autograph_info__"] = None  # or TensorFlow would rewrite it when tracing through it
+            self.replace(owner, name, wrapper)
+
+        self.guard(task, patch)()
 
     def undo(self) -> None:
         while self._undo:

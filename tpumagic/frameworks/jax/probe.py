@@ -10,17 +10,17 @@ from types import FrameType
 from typing import Any
 
 import jax
-import numpy as np
 
-from tpumagic.events import Memory, Pause, Points
+from tpumagic.events import Memory, Pause
 from tpumagic.frameworks.common.probe import Lane, Probe, Sink
 from tpumagic.frameworks.common.stacks import Landmark
 from tpumagic.frameworks.jax import hooks
 from tpumagic.frameworks.jax.compiles import Compiles
 from tpumagic.frameworks.jax.eager_optax import is_traced, optimizer_in_scope
 from tpumagic.frameworks.jax.memory import device_memory
-from tpumagic.frameworks.jax.programs import Program, is_single_op, place, read, read_mean
+from tpumagic.frameworks.jax.programs import Program, is_single_op, place, read_mean
 from tpumagic.frameworks.jax.rates import StepRate
+from tpumagic.frameworks.jax.routine import SHORTEST_CALL_SECONDS, Routine
 from tpumagic.frameworks.jax.steps import CALLS_TO_DECIDE, Family, StepCounter
 from tpumagic.frameworks.jax.waiting import Waiter
 
@@ -46,6 +46,7 @@ class JaxProbe(Probe):
         self._counter = StepCounter()
         self._programs: dict[object, Program] = {}
         self._rates: weakref.WeakKeyDictionary[Program, StepRate | None] = weakref.WeakKeyDictionary()
+        self._routines: dict[int, Routine] = {}  # by the id of the function
         self._step_program: Program | None = None  # the one that the report describes
         self._launched: float | None = None  # when the call now going through Python reached the device
         self._waiter = Waiter(sink.watcher)
@@ -67,18 +68,22 @@ class JaxProbe(Probe):
         self._watch_optax()
 
     def _after_cached_call(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
-        submitted, lane, caller = perf_counter(), self.sink.lane(), sys._getframe(2)
+        submitted, function = perf_counter(), hooks.python_function(jitted)
+        if (routine := self._routines.get(id(function))) and routine.follow(submitted, args, result):
+            return
+        lane, caller = self.sink.lane(), sys._getframe(2)
         self.sink.stacks.mark_call(caller)
         # The CPU client may run a program inside the call, which the hook follows. Only the sampler saw it begin.
         if (stuck := lane.stuck_at) and stuck[0] == (id(caller.f_code), caller.f_lasti):
             lane.stuck_at = None
             if self._on_cpu and submitted - stuck[1] > INLINE_CALL_SECONDS:
                 submitted = stuck[2]
-        call = hooks.Call(hooks.python_function(jitted), args, kwargs, jitted)
+        call = hooks.Call(function, args, kwargs, jitted)
         self._on_call(lane, submitted, call, result, None, caller)
 
     def _enter_python(self, call: hooks.Call) -> None:
         self._compiles.call, self._launched = call, None
+        self._routines.pop(id(call.function), None)
         self._watch_optax()
 
     def _before_execution(self, *_: Any) -> tuple[float, bool]:
@@ -127,7 +132,7 @@ class JaxProbe(Probe):
         caller: FrameType,
     ) -> bool:
         program = self._program(lane, call, result, len(outputs), compiled, caller)
-        facts, steps_before, leads = lane.facts, lane.facts.steps or 0, False
+        facts, steps_before, leads, family = lane.facts, lane.facts.steps or 0, False, None
         facts.calls += 1
         if lane.trainer:
             lane.trainer(program, call.args, program.steps or 1)
@@ -139,17 +144,27 @@ class JaxProbe(Probe):
         program.calls += 1
         if program is not self._step_program and (leads or (program.calls == 1 and not facts.steps)):
             self._adopt(lane, program)
-        # A function that only makes gradients runs before the update that its loss belongs to.
-        plots = program.loss and program.weights_index is not None and not (lane.trainer or self.sink.loss_is_given)
-        first = steps_before + 1
-        last = max(facts.steps or facts.calls, first) if leads else first
-        loss = partial(_plot_loss, lane, program, first, last) if plots else None
-        self._waiter.watch(lane, submitted, outputs[program.watched_index], program, loss)
+        watched = outputs[program.watched_index]
+        self._waiter.watch(lane, submitted, watched, program)
+        if family and program.loss and not self.sink.loss_is_given:
+            first = steps_before + 1  # a function that only makes gradients runs before the update that its loss is for
+            last = max(facts.steps or facts.calls, first) if leads else first
+            self.sink.watcher.read_later(program.plot_loss, lane, first, last, watched)
+        if program.least_seconds >= SHORTEST_CALL_SECONDS and (lane.trainer or (family and program.loss)):
+            self._make_routine(call, result, program, family)
         if leads:
             self.sink.stepped(lane, caller, has_loss=self._has_loss)
         elif facts.calls <= CALLS_TO_DECIDE and not lane.trainer:
             self.sink.stacks.mark_step(caller)
         return True
+
+    def _make_routine(self, call: hooks.Call, result: Any, program: Program, family: Family | None) -> None:
+        rate = self._rates.get(program)
+        self._routines.pop(id(call.function), None)
+        if program.calls > CALLS_TO_DECIDE and program.steps == 1 and not (rate and rate.needs_arrays):
+            routine = Routine(self.sink, self._waiter, self._counter, program, family, rate)
+            if routine.learn_route(result):
+                self._routines[id(call.function)] = routine
 
     def _program(
         self,
@@ -182,11 +197,16 @@ class JaxProbe(Probe):
         """Until `function` dies, and its id may be used again. Holding it would hold a Keras model."""
         if len(self._programs) >= MOST_PROGRAMS:
             self._programs.clear()
+            self._routines.clear()
         self._programs[key] = program
         program.function = function
         with suppress(TypeError):  # an executable takes no weak reference, and holds no model
-            program.function = weakref.ref(function, lambda _: self._programs.pop(key, None))
+            program.function = weakref.ref(function, partial(self._forget, key, id(function)))
         self._has_loss = self._has_loss or bool(program.loss and program.weights_index is not None)
+
+    def _forget(self, key: object, function_id: int, _: object) -> None:
+        self._programs.pop(key, None)
+        self._routines.pop(function_id, None)
 
     def _count(
         self, lane: Lane, family: Family, program: Program, call: hooks.Call, outputs: list[Any], caller: FrameType
@@ -237,7 +257,7 @@ class JaxProbe(Probe):
         if not isinstance(value, jax.Array):
             return False
         if not isinstance(value, jax.core.Tracer):
-            self.sink.watcher.put(perf_counter(), read_mean, value, point)
+            self.sink.watcher.read_later(read_mean, value, point)
         return True
 
     def measure_memory(self, lane: Lane) -> bool:
@@ -264,13 +284,3 @@ class JaxProbe(Probe):
 
 def _work(program: Program) -> int:
     return (program.batch or 1) * (program.steps or 1)
-
-
-def _plot_loss(lane: Lane, program: Program, first: int, last: int, array: Any) -> None:
-    if (values := read(array)) is None or program.loss is None:
-        return
-    values = values.astype(float)
-    values = np.ravel(values.mean(axis=0) if program.replica_axes else values).tolist()
-    count = last - first + 1
-    values = values[len(values) // count - 1 :: len(values) // count][:count] if len(values) >= count else values[-1:]
-    lane.emit(Points("loss", list(range(last - len(values) + 1, last + 1)), values, program.loss.source))

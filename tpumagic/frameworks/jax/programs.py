@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpumagic.events import Arithmetic, Facts
+from tpumagic.events import Arithmetic, Facts, Points
 from tpumagic.frameworks.common.captures import identity
 from tpumagic.frameworks.common.losses import Output, choose_loss
+from tpumagic.frameworks.common.probe import Lane
 from tpumagic.frameworks.common.signatures import Signature, describe
 from tpumagic.frameworks.jax import hooks, jaxprs
 
@@ -51,13 +52,11 @@ def named_arguments(call: hooks.Call) -> dict[str, Any]:
 
 
 def read(array: Any) -> Any:
-    """The array's value on this host, or None if a later step has been given its buffer."""
+    """The array's value on this host; None if a later step has been given its buffer, or its own step failed."""
     try:
         return np.asarray(array if array.is_fully_addressable else array.addressable_data(0))
     except RuntimeError:
-        if array.is_deleted():
-            return None
-        raise
+        return None
 
 
 def read_mean(array: Any, then: Callable[[float], None]) -> None:
@@ -74,6 +73,7 @@ class Program:
         self._from_nnx = type(call.function).__module__.startswith("flax.")  # it returns (args, kwargs, result)
         self._last_loss: weakref.ref[Any] | None = None
         self.calls = 0
+        self.least_seconds = 0.0  # that a call has lately kept the device busy
         inputs = [leaf for leaf in jax.tree.leaves((call.args, call.kwargs)) if hasattr(leaf, "shape")]
         flat = jax.tree_util.tree_leaves_with_path(result)
         self.paths = [tuple(map(_key, path)) for path, _ in flat]
@@ -139,6 +139,16 @@ class Program:
             return True
         self._last_loss = weakref.ref(outputs[self.loss.position]) if self.loss else None
         return False
+
+    def plot_loss(self, lane: Lane, first: int, last: int, array: Any) -> None:
+        if (values := read(array)) is None or self.loss is None:
+            return
+        values = values.astype(float)
+        values = np.ravel(values.mean(axis=0) if self.replica_axes else values).tolist()
+        count = last - first + 1
+        stride = len(values) // count
+        values = values[stride - 1 :: stride][:count] if stride else values[-1:]
+        lane.emit(Points("loss", list(range(last - len(values) + 1, last + 1)), values, self.loss.source))
 
     def describe_placement(self, facts: Facts) -> None:
         place(facts, self.devices, self.is_spread)

@@ -1,6 +1,7 @@
 """The learning rate of a JAX step: from its optax optimizer, an argument, or a Python number that it captured."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
@@ -83,8 +84,17 @@ class StepRate:
         self._position = list(named_arguments(call)).index(self._argument) if self._argument else 0
         self._number = next((c for c in numbers(found) if RATE_NAME.search(c.label)), None)
         self._rule, self._source = self._meant_rule()
-        self._inputs = numbers(captures(*_factors(self._optimizer.read().update))) if self._optimizer else []
-        self._state = self._python_state()
+        factors = _factors(self._optimizer.read().update) if self._optimizer else []
+        inputs = [self._optimizer, *(numbers(captures(*factors)) if factors else [self._number])]
+        self._reads = [capture.read for capture in inputs if capture]
+        self._state, self._has_changed = list(map(operator.call, self._reads)), False
+
+    @property
+    def needs_arrays(self) -> bool:
+        """Whether `record` must be given the call's arguments and outputs; otherwise `follow_rule` will do."""
+        if self._rule:
+            return isinstance(self._rule, Scheduled) and self._offset.value is None
+        return self._injected is not None or self._argument is not None
 
     def _meant_rule(self) -> tuple[Rule | None, str]:
         if self._optimizer and (factors := _factors(self._optimizer.read().update)):
@@ -99,16 +109,18 @@ class StepRate:
             return Constant(float(self._number.read())), f"`{self._number.label}`, as it was when the step was traced"
         return None, ""
 
-    def _python_state(self) -> list[Any]:
-        inputs = [*self._inputs, self._number] if self._number and not self._optimizer else self._inputs
-        return [id(self._optimizer and self._optimizer.read()), *(capture.read() for capture in inputs)]
+    def follow_rule(self, lane: Lane, first: int, last: int) -> None:
+        if self._rule:
+            lane.rates.applied.extend(first, last, self._rule, self._source)
+            if self._has_changed or list(map(operator.call, self._reads)) != self._state:
+                self._has_changed = True
+                lane.rates.compare(first, last, self._meant)
 
     def record(self, lane: Lane, first: int, last: int, call: hooks.Call, outputs: list[Any], counter: Any) -> None:
         if self._rule:
             if counter is not None and self._offset.value is None:
                 self._sink.watcher.put(perf_counter(), self._offset.learn, counter, last)
-            lane.rates.applied.extend(first, last, self._rule, self._source)
-            lane.rates.compare(first, last, self._meant)
+            self.follow_rule(lane, first, last)
         elif self._injected is not None:
             self._record_value(lane, first, last, outputs[self._injected], "the optimizer state's hyperparams")
         elif self._argument:
@@ -123,7 +135,7 @@ class StepRate:
             lane.rates.applied.extend(first, last, Constant(float(value)), source)
 
     def _meant(self) -> tuple[Rule, bool] | None:
-        if self._rule is None or (state := self._python_state()) == self._state:
+        if (state := list(map(operator.call, self._reads))) == self._state:
             return None
         self._state = state
         rule = self._meant_rule()[0]

@@ -2,35 +2,37 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from tpumagic.events import UNTIMED_CALL_SECONDS, Busy
 from tpumagic.frameworks.common.probe import Lane
 from tpumagic.frameworks.common.watcher import Watcher
+from tpumagic.frameworks.jax.programs import Program
 
 CALLS_BACK = 8
-
-Then = Callable[[Any], None]
+FORGETTING = 1.1  # how much longer than its quickest recent call a program's next is expected to take, at most
 
 
 class Waiter:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._unwatched_since: float | None = None
+        self._last_end = 0.0
         self._recent: deque[tuple[object, float, weakref.ref[Any]]] = deque(maxlen=CALLS_BACK)
 
-    def watch(self, lane: Lane, submitted: float, array: Any, program: object = None, then: Then | None = None) -> None:
-        """Emit the call's interval once `array` is ready, and pass the array to `then`."""
+    def watch(self, lane: Lane, submitted: float, array: Any, program: Program | None = None) -> None:
+        """Emit the call's interval once `array` is ready."""
         finished = perf_counter() if _is_ready(array) else None
         if program:
             finished = finished or (submitted if self._keeps_up(program, submitted) else None)
             self._recent.append((program, submitted, weakref.ref(array)))
-        if finished and not then:
+        if finished:
             lane.emit(Busy(submitted, finished))
         else:
-            self._watcher.put(submitted, self._wait, lane, submitted, finished, array, then)
+            self._watcher.put(submitted, self.wait, lane, submitted, array, program)
+        if finished and program:
+            program.least_seconds = 0
 
     def _keeps_up(self, program: object, now: float) -> bool:
         """Whether these are tiny calls that never queue. The watcher's own delay would join them into unbroken work."""
@@ -41,7 +43,9 @@ class Waiter:
             return False
         return (earlier := array()) is None or _is_ready(earlier)
 
-    def _wait(self, lane: Lane, submitted: float, finished: float | None, array: Any, then: Then | None) -> None:
+    def wait(self, lane: Lane, submitted: float, array: Any, program: Program | None) -> None:
+        """On the watcher's thread."""
+        began = perf_counter()
         start = self._unwatched_since or submitted
         try:
             array.block_until_ready()
@@ -50,9 +54,13 @@ class Waiter:
             self._unwatched_since = start if array.is_deleted() else None
             return
         self._unwatched_since = None
-        lane.emit(Busy(start, finished or perf_counter()))
-        if then:
-            then(array)
+        finished = perf_counter()
+        lane.emit(Busy(start, finished))
+        if program:
+            # A call that was over before the wait began may have been any shorter.
+            seconds = finished - max(submitted, self._last_end) if finished - began > UNTIMED_CALL_SECONDS else 0
+            program.least_seconds = min(seconds, FORGETTING * program.least_seconds or seconds)
+        self._last_end = finished
 
 
 def _is_ready(array: Any) -> bool:

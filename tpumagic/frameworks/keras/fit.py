@@ -53,8 +53,8 @@ class Fit:
             self._plot_loss(model, result, facts.steps + bool(self._batches % per_step), batches)
 
     def _follow_rate(self, first: int, last: int, result: Any) -> None:
-        variable = self._rate.variable_to_read(always=isinstance(self, JaxFit))
-        rule = None if variable is None else self._variable_rule(variable, result)
+        variable = self._rate.variable_to_read() if self._rate.is_due_for_reading() else None
+        rule = None if variable is None else Constant(self._read(variable))
         self._rate.record(self._lane, first, last, self._program, rule)
 
     def _read_counter(self, arguments: tuple[Any, ...]) -> int:
@@ -63,16 +63,13 @@ class Fit:
     def _read(self, variable: Any) -> float:
         return float(variable.numpy())
 
-    def _variable_rule(self, variable: Any, result: Any) -> Rule:
-        return Constant(self._read(variable))
-
     def _plot_loss(self, model: Any, logs: Any, step: int, batches: int) -> None:
         if isinstance(logs, dict) and "loss" in logs:
             rows_before = self.rows
             self.rows = self._count_rows(model) if self._logs_mean else 0
             if rows_before == 0 and self.rows:
                 self._lane.facts.global_batch = round(self.rows / batches) * (self._lane.facts.devices_used or 1)
-            self._point(step, rows_before, self.rows, logs["loss"])
+            self._sink.watcher.read_later(self._point, step, rows_before, self.rows, logs["loss"])
 
     def _count_rows(self, model: Any) -> float:
         return self._read(hooks.rows_counter(model))
@@ -93,8 +90,8 @@ class TensorFlowFit(Fit):
     _rows_in_call: int | None = None
 
     def on_program(self, program: Program, arguments: Any, batches: int) -> None:
-        super().on_program(program, arguments, batches)
-        self._rows_in_call = arguments
+        self._program, self._rows_in_call = program, arguments
+        self._batches_in_call += batches
 
     def _count_rows(self, model: Any) -> float:
         return self.rows + self._rows_in_call if self._rows_in_call else super()._count_rows(model)
@@ -122,7 +119,7 @@ class JaxFit(Fit):
         return int(arguments[0][OPTIMIZER_STATE][self._index(hooks.batch_counter(self._optimizer))])
 
     def before_call(self, arguments: tuple[Any, ...]) -> None:
-        super().before_call(arguments)
+        self._batches_in_call = self.updates_in_call = 0
         self._rows_before = self.rows
         if self._rate_index is None:
             return
@@ -133,27 +130,34 @@ class JaxFit(Fit):
             self._rule = Constant(float(rate)) if rate.is_ready() else Reading()
 
     def on_program(self, program: Program, arguments: Any, batches: int) -> None:
-        from jax.tree_util import tree_leaves
-
-        super().on_program(program, arguments, batches)
+        self._program = program
+        self._batches_in_call += batches
         if self._logs_mean:
-            shape = tree_leaves(arguments[1])[0].shape
+            shape = _first_array(arguments[1]).shape
             self.rows += shape[0] * shape[1] if batches > 1 else shape[0]
 
-    def _variable_rule(self, variable: Any, result: Any) -> Rule:
-        from tpumagic.frameworks.jax.programs import read_mean
+    def _follow_rate(self, first: int, last: int, result: Any) -> None:
+        rule = None
+        if self._rate_index is not None:
+            rate, rule = result[1][OPTIMIZER_STATE][self._rate_index], self._rule or Reading()
+            self._rate_out = weakref.ref(rate)
+            if type(rule) is Reading and rule([0]) is None:
+                from tpumagic.frameworks.jax.programs import read_mean
 
-        rate, rule = result[1][OPTIMIZER_STATE][self._rate_index], self._rule or Reading()
-        self._rate_out = weakref.ref(rate)
-        if isinstance(rule, Reading) and rule([0]) is None:
-            self._sink.watcher.put(perf_counter(), read_mean, rate, rule.arrive)
-        return rule
+                self._sink.watcher.put(perf_counter(), read_mean, rate, rule.arrive)
+        self._rate.record(self._lane, first, last, self._program, rule)
 
     def _plot_loss(self, model: Any, result: Any, step: int, batches: int) -> None:
         if not self._batches_in_call:  # not compiled, so the batch was not seen; take it to be like the others
             self.rows += batches
         if (loss := result[0].get("loss")) is not None:
             self._sink.watcher.read_later(self._point, step, self._rows_before, self.rows, loss)
+
+
+def _first_array(batch: Any) -> Any:
+    while type(batch) in (tuple, list):
+        batch = batch[0]
+    return batch if hasattr(batch, "shape") else next(part for part in keras.tree.flatten(batch) if part is not None)
 
 
 def fit_for_backend() -> type[Fit]:

@@ -1,6 +1,7 @@
 """Keras's private hooks, each named here and nowhere else. Checked with Keras 3.13.2 and 3.16.0."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -15,6 +16,10 @@ Optimizer = BaseOptimizer
 Variable = next(cls for cls in keras.Variable.__mro__ if "assign" in vars(cls))
 
 
+class _Wrapped(partial[Any]):
+    """A step function on its way through us."""
+
+
 def wrap_step_function(shield: Shield, name: str, run: Callable[..., Any]) -> None:
     """Send calls of each model's `train_function` or its like through `run(model, function, *args)`.
 
@@ -22,18 +27,11 @@ def wrap_step_function(shield: Shield, name: str, run: Callable[..., Any]) -> No
     """
 
     def get(model: Any) -> Any:
-        if (function := vars(model).get(name)) is None:
-            return None
-
-        def wrapped(*args: Any) -> Any:
-            __tracebackhide__ = True
-            return run(model, function, *args)
-
-        vars(wrapped)["tpumagic_original"] = function
-        return wrapped
+        function = vars(model).get(name)
+        return None if function is None else _Wrapped(run, model, function)
 
     def put(model: Any, function: Any) -> None:
-        vars(model)[name] = getattr(function, "tpumagic_original", function)
+        vars(model)[name] = function.args[1] if isinstance(function, _Wrapped) else function
 
     shield.replace(Trainer, name, property(get, put))
 

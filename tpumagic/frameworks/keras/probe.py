@@ -54,7 +54,8 @@ class KerasProbe(Probe):
 
     def _train(self, model: Any, function: Any, *arguments: Any) -> Any:
         __tracebackhide__ = True
-        self.sink.stop_if_overdue()
+        if self.sink.stop_is_due:
+            self.sink.stop_if_overdue()
         lane = self.sink.lane()
         fit = self._before(lane, model, arguments)
         lane.trainer = fit.on_program if fit else None
@@ -86,7 +87,8 @@ class KerasProbe(Probe):
 
     def _after_call(self, lane: Lane, fit: Fit, model: Any, result: Any) -> None:
         fit.after_call(model, result)
-        self.sink.stepped(lane, sys._getframe())
+        if (lane.facts.steps or 0) >= lane.next_visit_step:
+            self.sink.stepped(lane, sys._getframe())
         if self.sink.stop_is_due:
             model.stop_training = True
 

@@ -78,12 +78,12 @@ class OptimizerRate:
         source = hooks.rate_source(self._optimizer)
         return None if callable(source) else source
 
-    def variable_to_read(self, always: bool) -> Any:
-        """The variable, when it may have changed. On TensorFlow each read is an op, and would double our cost."""
-        now, assignments = perf_counter(), RateAssignments.count
-        if not always and assignments == self._assignments and now < self._next_read:
-            return None
-        self._assignments, self._next_read = assignments, now + REREAD_SECONDS
+    def is_due_for_reading(self) -> bool:
+        """Whether the variable may have changed. On TensorFlow each read is an op, and would double our cost."""
+        return RateAssignments.count != self._assignments or perf_counter() >= self._next_read
+
+    def variable_to_read(self) -> Any:
+        self._assignments, self._next_read = RateAssignments.count, perf_counter() + REREAD_SECONDS
         return self.variable()
 
     def record(self, lane: Lane, first: int, last: int, program: Program | None, from_variable: Rule | None) -> None:

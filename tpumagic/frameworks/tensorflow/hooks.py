@@ -1,7 +1,9 @@
 """TensorFlow's private hooks, each named here and nowhere else. Checked with TensorFlow 2.20 and 2.22."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from threading import get_ident
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.core.framework import model_pb2
@@ -12,9 +14,34 @@ from tensorflow.python.util import nest
 from tpumagic.frameworks.common.shield import Shield
 
 
-def around_function_calls(shield: Shield, before: Callable[..., Any], after: Callable[..., None]) -> None:
+class Call(NamedTuple):
     """The user's call of a `tf.function`, which may trace before it runs."""
-    shield.observe(polymorphic_function.Function, "__call__", "see tf.function tracing", before=before, after=after)
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    start: float
+    traces: int  # before the call
+
+
+def note_function_calls(shield: Shield, calls: dict[int, tuple[Any, ...]]) -> None:
+    """Keep the fields of each thread's current `Call` in `calls`. This is on every step's path, and cannot fail."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        count_traces = polymorphic_function.Function.experimental_get_tracing_count
+
+        def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            outer = calls.get(thread := get_ident(), ())
+            calls[thread] = function, args, kwargs, perf_counter(), count_traces(function)
+            try:
+                return original(function, *args, **kwargs)
+            finally:
+                calls[thread] = outer
+
+        return call
+
+    shield.wrap(polymorphic_function.Function, "__call__", "see tf.function tracing", wrap)
 
 
 def around_executions(shield: Shield, before: Callable[..., Any], after: Callable[..., None]) -> None:
@@ -30,6 +57,12 @@ def is_async() -> bool:
 
 def compiles_with_xla(function: Any) -> bool:
     return bool(function._jit_compile)
+
+
+def rows(tensor: Any) -> int | None:
+    """The size of the first axis. Making a `TensorShape` would cost ten times as much."""
+    shape = tensor._shape_tuple()
+    return shape[0] if shape else None
 
 
 def with_paths(structure: Any) -> list[tuple[tuple[object, ...], Any]]:

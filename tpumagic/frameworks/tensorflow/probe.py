@@ -1,6 +1,7 @@
 """Measures TensorFlow. Each run of a traced graph is device work; all else is the host's."""
 
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -36,18 +37,10 @@ LANDMARKS = (
 )
 
 
-class _Call(NamedTuple):
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    start: float
-    traces: int
-
-
 class _Run(NamedTuple):
     lane: Lane
     program: Program
-    call: _Call | None
+    call: hooks.Call | None
     start: float
     rows: int | None  # in the first replica's batch, where that is an argument
 
@@ -55,7 +48,7 @@ class _Run(NamedTuple):
 class TensorFlowProbe(Probe):
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
-        self._calls: dict[int, _Call] = {}  # by thread
+        self._calls: dict[int, tuple[Any, ...]] = {}
         self._programs: Attachments[Program] = Attachments(sink.shield)  # on each traced graph
         self._has_run = self._has_loss = False
         self._signatures: dict[object, Signature] = {}
@@ -66,36 +59,29 @@ class TensorFlowProbe(Probe):
         self._watching_keras = False
 
         sink.stacks.add_landmarks(LANDMARKS)
-        hooks.around_function_calls(sink.shield, self._enter_function, self._leave_function)
+        hooks.note_function_calls(sink.shield, self._calls)
         hooks.around_executions(sink.shield, self._before_run, self._after_run)
         self._watch_keras()
 
-    def _enter_function(self, function: Any, /, *args: Any, **kwargs: Any) -> bool:
+    def _before_run(self, concrete: Any, *_: Any, **__: Any) -> tuple[Program, float] | None:
+        if not self._watching_keras:
+            self._watch_keras()
         if not tf.executing_eagerly():
-            return False
-        self._watch_keras()
-        call = _Call(function, args, kwargs, perf_counter(), function.experimental_get_tracing_count())
-        self._calls[threading.get_ident()] = call
-        return True
-
-    def _leave_function(self, entered: bool, /, *_: Any, **__: Any) -> None:
-        if entered:
-            self._calls.pop(threading.get_ident(), None)
-
-    def _before_run(self, concrete: Any, tensor_inputs: list[Any], *_: Any, **__: Any) -> _Run | None:
-        call = self._calls.get(threading.get_ident())
-        # Graphs with neither a caller nor variables are our own, or tf.data's.
-        if not tf.executing_eagerly() or (call is None and not concrete.variables):
             return None
-        lane = self.sink.lane()
-        program = self._programs.get(concrete) or self._describe(lane, concrete, call)
-        if program.trains:
+        if (program := self._programs.get(concrete)) is None:
+            call = self._call()
+            if call is None and not concrete.variables:  # such a graph is our own, or tf.data's
+                return None
+            program = self._describe(self.sink.lane(), concrete, call)
+        if program.trains and self.sink.stop_is_due:
             self.sink.stop_if_overdue()
-        has_batch = lane.trainer and tensor_inputs and not program.fetches_batches
-        rows = next(iter(tensor_inputs[0].shape), None) if has_batch else None
-        return _Run(lane, program, call, perf_counter(), rows)
+        return program, perf_counter()
 
-    def _describe(self, lane: Lane, concrete: Any, call: _Call | None) -> Program:
+    def _call(self) -> hooks.Call | None:
+        fields = self._calls.get(threading.get_ident())
+        return hooks.Call(*fields) if fields else None
+
+    def _describe(self, lane: Lane, concrete: Any, call: hooks.Call | None) -> Program:
         started, facts = perf_counter(), lane.facts
         program = self._programs.put(concrete, Program(concrete, call and call.function, sys._getframe()))
         self._has_run, self._has_loss = True, self._has_loss or bool(program.loss or program.loss_metric)
@@ -107,13 +93,26 @@ class TensorFlowProbe(Probe):
         return program
 
     def _after_run(
-        self, run: _Run | None, result: Any, concrete: Any, tensor_inputs: list[Any], *_: Any, **__: Any
+        self, before: tuple[Program, float] | None, result: Any, _: Any, tensor_inputs: list[Any], *__: Any, **___: Any
     ) -> None:
         returned = perf_counter()
-        if run is None:
+        if before is None:
             return
+        (program, start), lane = before, self.sink.lane()
+        facts = lane.facts
+        facts.calls += 1
+        has_batch = lane.trainer and tensor_inputs and not program.fetches_batches
+        rows = hooks.rows(tensor_inputs[0]) if has_batch else None
+        least_seconds, most_seconds = program.routine_seconds
+        if least_seconds < returned - start < most_seconds and self._training.repeat(lane, program, result, rows):
+            lane.emit(Busy(start, returned))
+            if not lane.trainer and (facts.steps or 0) >= lane.next_visit_step:
+                self.sink.stepped(lane, sys._getframe(), has_loss=self._has_loss)
+        else:
+            self._examine(_Run(lane, program, self._call(), start, rows), result, tensor_inputs, returned)
+
+    def _examine(self, run: _Run, result: Any, tensor_inputs: list[Any], returned: float) -> None:
         lane, program, call, start, _rows = run
-        lane.facts.calls += 1
         compiled = self._note_compile(run, tensor_inputs, returned)
         is_done = lane.facts.device_kind == "CPU" and not hooks.is_async()
         readings = self._training.take(program, program.counter, result, not lane.trainer, is_done)
@@ -130,9 +129,16 @@ class TensorFlowProbe(Probe):
             self.sink.stepped(lane, sys._getframe(), has_loss=self._has_loss)
         elif lane.facts.calls <= 3:
             self.sink.stacks.mark_step(sys._getframe())
+        program.routine_seconds = 0.0, 0.0
+        if is_done and (usual := program.quickest_seconds) and not program.fetches_batches:
+            # A much quicker call may only have been queued. Under XLA, a much slower one may have compiled.
+            with_xla = call and hooks.compiles_with_xla(call.function)
+            program.routine_seconds = usual / 2, _slowest_without_compile(usual) if with_xla else math.inf
 
     def _wait(self, run: _Run, compiled: bool, result: Any, readings: Readings, *rest: Any) -> None:
-        tensors = [part for value in (readings.counter, *tf.nest.flatten(result)) for part in components(value)]
+        values = tf.nest.flatten(result)
+        scalars = readings.counter, *(values[loss.position] for loss in [run.program.loss] if loss)
+        tensors = [part for value in (*scalars, *values) for part in components(value)]
         readable = [t for t in tensors if isinstance(t, tf.Tensor) and t.dtype not in (tf.variant, tf.resource)]
         if readable:
             readable[0].numpy()
@@ -167,13 +173,13 @@ class TensorFlowProbe(Probe):
             if shapes not in program.shapes_run and len(program.shapes_run) < MOST_SHAPES:
                 program.shapes_run.add(shapes)
                 usual = program.quickest_seconds
-                compiled = compiled or (usual is not None and end - start > COMPILE_SLOWDOWN * usual + COMPILE_SECONDS)
+                compiled = compiled or (usual is not None and end - start > _slowest_without_compile(usual))
                 self._on_new_signature(run, call, end, compiled)
         usual = 0.0 if compiled else end - start
         program.quickest_seconds = min(program.quickest_seconds or usual, usual or program.quickest_seconds or 0.0)
         return compiled
 
-    def _on_new_signature(self, run: _Run, call: _Call, end: float, compiled: bool) -> None:
+    def _on_new_signature(self, run: _Run, call: hooks.Call, end: float, compiled: bool) -> None:
         lane, facts, key = run.lane, run.lane.facts, identity(call.function.python_function)
         before, self._signatures[key] = self._signatures.get(key), _signature(call)
         if run.program.trains and not lane.trainer and facts.global_batch is None:
@@ -233,11 +239,15 @@ class TensorFlowProbe(Probe):
         return True
 
 
+def _slowest_without_compile(usual_seconds: float) -> float:
+    return COMPILE_SLOWDOWN * usual_seconds + COMPILE_SECONDS
+
+
 def _is_batch(parts: tuple[Any, ...]) -> bool:
     return bool(getattr(parts[0], "ndim", 0))
 
 
-def _signature(call: _Call) -> Signature:
+def _signature(call: hooks.Call) -> Signature:
     named = inspect.signature(call.function.python_function).bind_partial(*call.args, **call.kwargs).arguments
     return {
         name + "".join(f"[{key!r}]" for key in path): describe(components(leaf)[0])

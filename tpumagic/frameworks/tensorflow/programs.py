@@ -45,6 +45,7 @@ class Program:
         outputs = hooks.with_paths(concrete.structured_outputs)
         candidates = [Output(i, path) for i, (path, value) in enumerate(outputs) if self._could_be_loss(value)]
         self.loss: LossOutput | None = choose_loss(candidates, self.name, caller) if has_gradients else None
+        self.returns_loss_alone = not tf.nest.is_nested(concrete.structured_outputs)
         found = captures(function.python_function) if function else []
         means = (c for c in found if LOSS_NAME.search(c.label) and {"total", "count"} <= _fields(c.read()))
         self.loss_metric = next(means, None) if has_gradients and not self.loss else None
@@ -53,6 +54,7 @@ class Program:
         self.frozen_numbers = [(c, c.read()) for c in numbers(found) if self.sets_rate or RATE_NAME.search(c.label)]
         self.shapes_run: set[object] = set()
         self.quickest_seconds: float | None = None
+        self.routine_seconds = 0.0, 0.0  # a call whose time is between these is just like the ones before
 
     def _could_be_loss(self, value: Any) -> bool:
         first = components(value)[0]

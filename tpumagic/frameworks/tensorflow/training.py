@@ -1,10 +1,9 @@
 """Steps, losses and rates of a TensorFlow custom loop, from what each call leaves behind."""
 
-import functools
-import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tpumagic.events import Points
@@ -21,7 +20,7 @@ class Readings(NamedTuple):
 
     counter: Any = None
     rate: Any = None
-    loss: tuple[Any, ...] = ()
+    loss: Any = None
     metric: tuple[Any, ...] = ()
 
 
@@ -37,6 +36,7 @@ class Training:
         self._tallies: Attachments[_Tally] = Attachments(sink.shield)  # on each optimizer's counter
         self._metric_before = 0.0, 0.0
         self._record_rate = sink.shield.guard("follow the learning rate", self._follow_rate)
+        self._extend_rate = sink.shield.guard("follow the learning rate", lambda rate, *steps: rate.record(*steps))
 
     def prepare(self, lane: Lane, optimizer: Any, counter: Any) -> None:
         """Call before an optimizer's first step."""
@@ -48,25 +48,48 @@ class Training:
                 tally.rate = OptimizerRate(self._sink, optimizer, tally.count, lane.facts.steps or 0)
 
     def take(self, program: Program | None, counter: Any, result: Any, wants_loss: bool, is_done: bool) -> Readings:
-        """Unless the call `is_done`, the counter is always taken, since it may be all that can be waited for."""
+        """The counter is taken to count by, or to wait for where the call is not done and returns no loss."""
         rate = (self._tallies.get(counter) or _Tally(0)).rate
-        variable = rate.variable_to_read(always=program is None or program.sets_rate) if rate else None
-        must_count = counter is not None and (not is_done or program is None or program.batches_per_call is None)
-        readings = Readings(
-            snapshot(counter) if must_count else None, None if variable is None else snapshot(variable.value)
-        )
+        reads_rate = rate and (program is None or program.sets_rate or rate.is_due_for_reading())
+        variable = rate.variable_to_read() if reads_rate else None
+        is_known = program is not None and program.batches_per_call is not None and (is_done or program.loss)
+        count = None if counter is None or is_known else snapshot(counter)
+        readings = Readings(count, None if variable is None else snapshot(variable.value))
         if program is None or self._sink.loss_is_given or not wants_loss:
             return readings
         if program.loss:
-            return readings._replace(
-                loss=components(
-                    result if isinstance(result, tf.Tensor) else tf.nest.flatten(result)[program.loss.position]
-                )
-            )
+            return readings._replace(loss=tf.nest.flatten(result)[program.loss.position])
         if program.loss_metric:
             metric = program.loss_metric.read()
             return readings._replace(metric=(snapshot(metric.total.value), snapshot(metric.count.value)))
         return readings
+
+    def repeat(self, lane: Lane, program: Program, result: Any, rows: int | None) -> bool:
+        """The short way for a finished call whose count is known. Says whether that would do.
+
+        After a wait for the device the processor's caches are cold, and each function entered costs microseconds.
+        """
+        tally, batches = self._tallies.get(program.counter), program.batches_per_call
+        if tally is None or not batches:
+            return False
+        if lane.trainer:
+            tally.count += batches
+            lane.trainer(program, rows, batches)
+            return True
+        rate, facts = tally.rate, lane.facts
+        if program.frozen_numbers or program.sets_rate or program.loss_metric:
+            return False
+        if rate and (rate.batches_per_step > 1 or rate.is_due_for_reading()):
+            return False
+        tally.count += batches
+        first = (facts.steps or 0) + 1
+        facts.steps = last = first + batches - 1
+        if rate:
+            self._extend_rate(rate, lane, first, last, program, None)
+        if program.loss and not self._sink.loss_is_given:
+            loss = result if program.returns_loss_alone else tf.nest.flatten(result)[program.loss.position]
+            self._sink.watcher.read_later(self._plot_returned_loss, lane, program, loss, last, batches)
+        return True
 
     def batches(self, program: Program | None, counter: Any, readings: Readings) -> int | None:
         """How many batches the call trained on."""
@@ -98,8 +121,11 @@ class Training:
                 self._record_rate(lane, first, last, program, rate, readings)
         else:
             last = first  # gradients only; the update is still to come
-        if program:
-            self._plot_loss(lane, program, readings, max(first, last), batches or 1)
+        last, read_later = max(first, last), self._sink.watcher.read_later
+        if program and readings.loss is not None:
+            read_later(self._plot_returned_loss, lane, program, readings.loss, last, batches or 1)
+        elif program and readings.metric:
+            read_later(self._plot_metric, lane, program, readings.metric, last)
 
     def _follow_rate(
         self, lane: Lane, first: int, last: int, program: Program | None, rate: Any, readings: Readings
@@ -119,17 +145,17 @@ class Training:
                     f"`{capture.label}` went from {traced:.3g} to {now:.3g} after the step was traced"
                 )
 
-    def _plot_loss(self, lane: Lane, program: Program, readings: Readings, last: int, batches: int) -> None:
-        if readings.loss and program.loss:
-            total = functools.reduce(operator.add, [part.numpy() for part in readings.loss])
-            values = total.astype(float).ravel().tolist() if total.ndim else [float(total)]
-            source = program.loss.source + (", summed over replicas" if len(readings.loss) > 1 else "")
-            if len(values) in (1, batches) and len(values) <= last:
-                lane.emit(Points("loss", list(range(last - len(values) + 1, last + 1)), values, source))
-        elif readings.metric and program.loss_metric:
-            total, count = (float(part.numpy()) for part in readings.metric)
-            total_before, count_before = self._metric_before if count > self._metric_before[1] else (0.0, 0.0)
-            self._metric_before = total, count
-            if count:
-                source = f"what each call added to `{program.loss_metric.label}`"
-                lane.point("loss", last, (total - total_before) / (count - count_before), source)
+    def _plot_returned_loss(self, lane: Lane, program: Program, loss: Any, last: int, batches: int) -> None:
+        parts = components(loss)
+        values = np.sum([part.numpy().astype(float) for part in parts], axis=0).ravel().tolist()
+        if program.loss and len(values) in (1, batches) and len(values) <= last:
+            source = program.loss.source + (", summed over replicas" if len(parts) > 1 else "")
+            lane.emit(Points("loss", list(range(last - len(values) + 1, last + 1)), values, source))
+
+    def _plot_metric(self, lane: Lane, program: Program, metric: tuple[Any, ...], last: int) -> None:
+        total, count = (float(part.numpy()) for part in metric)
+        total_before, count_before = self._metric_before if count > self._metric_before[1] else (0.0, 0.0)
+        self._metric_before = total, count
+        if count and program.loss_metric:
+            source = f"what each call added to `{program.loss_metric.label}`"
+            lane.point("loss", last, (total - total_before) / (count - count_before), source)

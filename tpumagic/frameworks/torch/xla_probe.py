@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch_xla.runtime as xr
@@ -19,7 +19,7 @@ from tpumagic.frameworks.common.signatures import Signature, describe, differenc
 from tpumagic.frameworks.common.source import local_variables, user_frames
 from tpumagic.frameworks.common.stacks import Landmark
 from tpumagic.frameworks.torch import hlo, xla_hooks
-from tpumagic.frameworks.torch.probe import after_optimizer_steps, first_parameter, scalar_loss
+from tpumagic.frameworks.torch.probe import TorchProbe
 from tpumagic.frameworks.torch.xla_values import LazyValues
 from tpumagic.hardware.host import bf16_variables
 
@@ -52,7 +52,7 @@ class _Sync:
 class _LaneState:
     values: LazyValues
     device: Any
-    steps_since_sync: Counter[int] = field(default_factory=Counter)  # by optimizer
+    steps_since_sync: dict[int, int] = field(default_factory=dict)  # by optimizer
     backward_calls: int = 0
     compiles_seen: int = -1
     shapes: Signature = field(default_factory=dict)
@@ -71,8 +71,7 @@ class XlaProbe(Probe):
 
         sink.stacks.add_landmarks(LANDMARKS)
         xla_hooks.around_syncs(sink.shield, self._before_sync, self._after_sync)
-        sink.shield.observe(torch.autograd, "backward", "find the loss", before=self._on_backward)
-        after_optimizer_steps(sink.shield, "describe torch_xla's step", self._on_step)
+        cast(TorchProbe, sink.probe("torch")).xla = self
 
     def _state(self, lane: Lane) -> _LaneState:
         if lane not in self._states:
@@ -80,24 +79,18 @@ class XlaProbe(Probe):
             _place(lane)
         return self._states[lane]
 
-    def _on_backward(self, tensors: Any, *_: Any, **__: Any) -> None:
-        if (loss := scalar_loss(tensors)) is None or loss.device.type != "xla":
-            return
-        lane = self.sink.lane()
-        state, step = self._state(lane), (lane.facts.steps or 0) + 1
+    def on_backward(self, lane: Lane, loss: Any, step: int) -> None:
+        state = self._state(lane)
         state.backward_calls += 1
         if not (self.sink.loss_is_given or lane.trainer):
             state.values.add_loss(loss, step)
 
-    def _on_step(self, optimizer: Any) -> None:
-        if first_parameter(optimizer).device.type != "xla":
-            return
-        lane = self.sink.lane()
+    def on_step(self, lane: Lane, optimizer: Any) -> None:
         state, facts = self._state(lane), lane.facts
-        state.steps_since_sync[id(optimizer)] += 1
+        state.steps_since_sync[id(optimizer)] = unsynced = state.steps_since_sync.get(id(optimizer), 0) + 1
         state.values.read_computed()  # the user may have read the loss, and be about to drop it
-        if not xla_hooks.is_eager():
-            facts.most_steps_without_sync = max(facts.most_steps_without_sync, state.steps_since_sync[id(optimizer)])
+        if unsynced > facts.most_steps_without_sync and not xla_hooks.is_eager():
+            facts.most_steps_without_sync = unsynced
         if not state.described:
             state.described = True
             self._describe(lane, optimizer, whole_step=state.backward_calls == 1)
@@ -111,7 +104,7 @@ class XlaProbe(Probe):
         if xr.is_spmd() and " parameter(" in text and not hlo.is_sharded(text):
             facts.batch_unsharded = facts.devices_available != 1
             facts.devices_used, facts.device_names = 1, facts.device_names[:1]
-        batches = Counter(t.shape[0] for t in _tensors(sys._getframe()).values() if t.ndim and t.device.type == "xla")
+        batches = Counter(t.shape[0] for t in _tensors(sys._getframe()).values() if t.ndim and t.is_xla)
         facts.global_batch = batches.most_common(1)[0][0] if batches else None
         lane.emit(Pause(started, perf_counter(), "startup"))
 
@@ -141,7 +134,7 @@ class XlaProbe(Probe):
             state.values.read_computed()
 
     def plot(self, lane: Lane, value: Any, point: Callable[[float], None]) -> bool:
-        if not isinstance(value, torch.Tensor) or value.device.type != "xla":
+        if not isinstance(value, torch.Tensor) or not value.is_xla:
             return False
         values = self._state(lane).values
         values.add(value, point)

@@ -100,7 +100,7 @@ class LazyValues:
 
 
 def _is_lazy_scalar(value: Any) -> bool:
-    is_scalar = type(value) is torch.Tensor and value.device.type == "xla" and value.numel() == 1
+    is_scalar = type(value) is torch.Tensor and value.is_xla and value.numel() == 1
     return is_scalar and not xla_hooks.is_computed(value)
 
 
