@@ -1,9 +1,12 @@
 """Training steps whose true busy time is known, for the accuracy tests and benchmarks."""
 
 import ctypes
+import os
+import shutil
 import subprocess
 import tempfile
 import time
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,11 +30,16 @@ def jax_kernel():
     """`hold(x, seconds)` for use under jit, and its log."""
     import jax
 
-    with tempfile.TemporaryDirectory() as folder:
-        built, source = Path(folder, "known_work.so"), Path(__file__).with_suffix(".cc")
-        include = f"-I{jax.ffi.include_dir()}"
-        subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", "-w", include, source, "-o", built], check=True)
-        library = ctypes.CDLL(str(built))
+    source, folder = Path(__file__).with_suffix(".cc"), Path(__file__).parents[1] / "build"
+    built = folder / f"known_work-{jax.__version__}-{zlib.crc32(source.read_bytes()):x}.so"
+    with tempfile.TemporaryDirectory() as scratch:
+        own = Path(scratch, "known_work.so")  # each copy has a log of its own
+        if not built.exists():
+            include, draft = f"-I{jax.ffi.include_dir()}", built.with_suffix(f".{os.getpid()}")
+            folder.mkdir(exist_ok=True)
+            subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", "-w", include, source, "-o", draft], check=True)
+            draft.replace(built)
+        library = ctypes.CDLL(shutil.copy(built, str(own)))
     name = f"known_work_{id(library)}"
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.hold), platform="cpu")
 

@@ -196,6 +196,15 @@ CASES = {
         sync_case(CALL, "float(loss)"),
         shape_case(CALL, "`x` changed shape", "new(tiny=True)"),
         Case(
+            "dispatch-bound",
+            "new(0.001, tiny=True)",
+            f"for batch in batches * 20:\n    {CALL}",
+            3,
+            "larger batch",
+            fixed_setup="new(0.001)",
+            fixed_cell=f"for batch in batches:\n    {CALL}",
+        ),
+        Case(
             "missing-sync",
             "new(tiny=True)",
             "for batch in batches[:12]:\n    loss = step(batch, False)\nloss.item()",

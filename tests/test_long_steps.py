@@ -64,7 +64,9 @@ def test_stopping_and_logging_know_the_step(kernel):
 def test_a_result_of_another_form_is_not_mistaken_for_the_step(kernel):
     kernel.run("""
         step, state = build(optax.sgd(0.1))
-        step = jax.jit(lambda state, x, train=True, inner=step: inner(state, x) if train else x.sum(), static_argnums=2)
+        def either(state, x, train=True, inner=step):
+            return inner(state, x) if train else (x.mean(), {"loss": x.sum()})
+        step = jax.jit(either, static_argnums=2)
         step(state, X[0], False)
     """)
     report = kernel.profile(LOOP.format(before="if index % 25 == 24: step(state, x, False)"))
@@ -108,3 +110,22 @@ def test_keras_with_a_rate_that_a_callback_sets(kernel):
     losses = report.series["loss"].values
     assert report.series["learning_rate"].values == [0.5] * 40 + [0.25] * 40
     assert [sum(losses[:40]) / 40, sum(losses[40:]) / 40] == approx(kernel.value("history.history['loss']"), rel=1e-4)
+
+
+def test_a_loss_is_plotted_while_later_calls_are_still_queued(kernel):
+    kernel.run("step, state = build(optax.sgd(0.1), seconds=0.4)\nfloat(step(state, X[0])[1]['loss'])")
+    kernel.run("""
+        with tpumagic.profile(quiet=True) as run:
+            for x in X[:8]:
+                state, metrics = step(state, x)
+            while "loss" not in run.report.series:
+                time.sleep(0.02)
+            was_queued = not metrics["loss"].is_ready()
+    """)
+    assert kernel.value("was_queued")
+
+
+def test_a_logged_value_is_read_before_the_next_step_takes_it(kernel):
+    kernel.run("count, total = jax.jit(lambda total: total + 1, donate_argnums=0), jax.numpy.zeros(())")
+    report = kernel.profile("for _ in range(4):\n    tpumagic.log(total=(total := count(total)))\n    time.sleep(0.1)")
+    assert report.series["total"].values == [1, 2, 3, 4]

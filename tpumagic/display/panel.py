@@ -65,7 +65,7 @@ class Panel:
                 self._draw(snapshot)
 
     def refresh_if_overdue(self, snapshot: Snapshot) -> None:
-        """For the training thread, at every step. Never waits for the other thread."""
+        """For the training thread, between steps. Never waits for the other thread."""
         if monotonic() < self._training_due_at:
             return
         if os.getpid() != self._process:

@@ -1,11 +1,11 @@
 """Looks at the training threads a few hundred times a second, to learn what they do while the device waits."""
 
 import gc
+import math
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from time import perf_counter
 
 from tpumagic.frameworks.common.probe import Lane
@@ -13,7 +13,7 @@ from tpumagic.frameworks.common.stacks import StackReader
 from tpumagic.frameworks.common.watcher import Watcher
 
 SHORTEST_PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 0.002, 0.01
-SAMPLES_AT_EACH_PERIOD = 1000  # a short run needs every sample; a long one has plenty
+SAMPLES_AT_EACH_PERIOD = 250  # a short run needs every sample; a long one has plenty
 JITTER = 0.4  # or a loop with the sampler's own period would always be seen at one line
 LATENESS_SECONDS = 0.003
 
@@ -27,6 +27,12 @@ class Sampler:
         self._running.acquire()
 
     def run(self) -> None:
+        try:
+            self._sample_until_stopped()
+        finally:
+            self._watcher.woken_within_seconds = math.inf
+
+    def _sample_until_stopped(self) -> None:
         uniform = random.Random(0).uniform
         previous, taken = perf_counter(), 0
         while True:
@@ -35,8 +41,12 @@ class Sampler:
             if self._running.acquire(timeout=period * uniform(1 - JITTER, 1 + JITTER)):
                 return
             now = perf_counter()
-            with self._stacks.looking, _no_collection():
-                self._look(now, now - previous)
+            with self._stacks.looking:
+                try:
+                    _pause_collection()
+                    self._look(now, now - previous)
+                finally:
+                    resume_collection()
             self._watcher.wake()
             previous, taken = now, taken + 1
 
@@ -54,8 +64,7 @@ class Sampler:
                 lane.looks.append((now, seconds, self._stacks.capture(frame)))
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
+def _pause_collection() -> None:
     """Python 3.11 may collect garbage in the middle of reading another thread's frames.
 
     A finalizer can then let that thread run on and free them, which crashes or deadlocks (python/cpython#106883).
@@ -64,10 +73,6 @@ def _no_collection() -> Iterator[None]:
     if sys.version_info < (3, 12) and gc.isenabled():
         _collection_is_paused = True
         gc.disable()
-    try:
-        yield
-    finally:
-        resume_collection()
 
 
 def resume_collection() -> None:

@@ -14,7 +14,7 @@ import psutil
 
 from tpumagic.diagnosis.record import Record
 from tpumagic.diagnosis.rules import RULES, diagnose, ranked
-from tpumagic.events import HOST_MEMORY, Memory
+from tpumagic.events import HOST_MEMORY, Busy, Memory
 from tpumagic.frameworks.common.losses import evaluate
 from tpumagic.frameworks.common.probe import Lane, Probe
 from tpumagic.frameworks.common.shield import Shield
@@ -62,7 +62,7 @@ class Session:
         self._sampler = Sampler(stacks, self.lanes, self.watcher)
         self._threads: list[threading.Thread] = []
         self._ended = threading.Event()
-        self._next_mark_step = self._next_memory_step = 0
+        self._next_memory_step = 0
         self._next_memory_time = 0.0
         self._logged_steps: dict[tuple[Lane, str], int] = {}
         self._last_loss_step: tuple[Lane, bool] | None = None
@@ -129,8 +129,10 @@ class Session:
         step = facts.steps or 0
         if step < lane.next_visit_step:
             return
-        if facts.step_site is None or step >= self._next_mark_step:
-            self._next_mark_step = step + MARK_EVERY_STEPS
+        if facts.runs_on_host:  # only samples show such work, and they may miss a small step altogether
+            lane.emit(Busy(now := perf_counter(), now))
+        if facts.step_site is None or step >= lane.next_mark_step:
+            lane.next_mark_step = step + MARK_EVERY_STEPS
             lane.thread_id = threading.get_ident()
             site = self.stacks.mark_step(frame)
             facts.step_site = facts.step_site or site
@@ -139,9 +141,9 @@ class Session:
             self._measure_memory(lane)
         if self.options.loss or not (has_loss or self.loss_is_given):
             self._look_for_loss(lane, frame, assigned)
-        elif not self.options.trace:  # nothing is due at every step, and the collector asks for a visit as it ticks
+        elif not (self.options.trace or facts.runs_on_host):  # the collector also asks for a visit as it ticks
             stop_step = sys.maxsize if self.stop_at_step is None else self.stop_at_step
-            lane.next_visit_step = min(self._next_mark_step, self._next_memory_step, stop_step)
+            lane.next_visit_step = min(lane.next_mark_step, self._next_memory_step, stop_step)
         if self.stop_at_step is not None and step >= self.stop_at_step:
             self.stop_is_due = True
             self.stopper.arm(frame)

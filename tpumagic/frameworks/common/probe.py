@@ -32,6 +32,7 @@ class Lane:
     events: deque[Event] = field(default_factory=deque)
     rates: Rates = field(default_factory=Rates)
     next_visit_step: int = 0  # before it, the run has nothing to do on the training thread
+    next_mark_step: int = 0  # at which the stack is next looked at, to see which lines run a step
     # Set while a library that counts its own steps is calling the device. It is told the program, what the
     # framework can show of its batch, and how many steps it ran.
     trainer: Callable[[Program, Any, int], None] | None = None

@@ -10,10 +10,12 @@ from typing import Any
 
 from tpumagic.frameworks.common.shield import Shield
 
-MOST_PENDING = 4096
+MOST_PENDING, MOST_PENDING_READS = 4096, 65_536
 READS_AT_ONCE = 256
+LONG_JOB_SECONDS = 0.1
+_DROPPED_NOTE = "Some samples were dropped, because results came faster than they could be read."
 
-Read = tuple[Callable[..., object], tuple[Any, ...]]
+Task = tuple[float, Callable[..., object], tuple[Any, ...]]  # when it was submitted, a function and its arguments
 
 
 class Watcher:
@@ -21,46 +23,47 @@ class Watcher:
 
     def __init__(self, shield: Shield) -> None:
         self._shield = shield
-        self._jobs: deque[tuple[float, Callable[..., object], tuple[Any, ...]]] = deque()
-        self._reads: deque[Read] = deque()
-        self._starting_reads = threading.Lock()
+        self._jobs: deque[Task] = deque()
+        self._reads: deque[Task] = deque()
         self._bell: SimpleQueue[bool] = SimpleQueue()  # False ends the thread
-        self._is_asleep = self._abandoned = False
-        self._do = shield.guard("read a value from the device", lambda job, arguments: job(*arguments))
+        self._is_asleep = self._reads_are_due = self._abandoned = False
+        self._do = shield.guard("read a value from the device", lambda _, job, arguments: job(*arguments))
         self._thread = threading.Thread(target=self._work, name="tpumagic-watcher", daemon=True)
+        self._thread_id: int | None = None
         self.woken_within_seconds = math.inf  # set by the thread that promises to call `wake` that often
 
     def start(self) -> None:
         self._thread.start()
+        self._thread_id = self._thread.ident
 
     def put(self, submitted: float, job: Callable[..., object], *arguments: Any, lasts_seconds: float = 0) -> None:
         """`lasts_seconds` is the least time for which the job is expected to wait for the device."""
         if len(self._jobs) >= MOST_PENDING:
-            self._shield.note("Some samples were dropped, because results came faster than they could be read.")
+            self._shield.note(_DROPPED_NOTE)
             return
         self._jobs.append((submitted, job, arguments))
         if lasts_seconds <= self.woken_within_seconds:
             self.wake()
 
     def wake(self) -> None:
-        if self._is_asleep and self._jobs:
+        if self._is_asleep and (self._jobs or self._reads_are_due):
             self._is_asleep = False
             self._bell.put(True)
 
     def read_later(self, read: Callable[..., object], *arguments: Any) -> None:
-        """For a job that times nothing. These are done several times a second, in order."""
-        self._reads.append((read, arguments))
-        if len(self._reads) % READS_AT_ONCE == 0:
+        """For a job that times nothing. These are done in order, each after the jobs that were put before it."""
+        if (pending := len(self._reads)) >= MOST_PENDING_READS:
+            self._shield.note(_DROPPED_NOTE)
+            return
+        is_part_of_a_job = threading.get_ident() == self._thread_id
+        self._reads.append((-math.inf if is_part_of_a_job else perf_counter(), read, arguments))
+        if pending >= READS_AT_ONCE:
             self.start_reads()
 
     def start_reads(self) -> None:
-        with self._starting_reads:
-            if reads := [self._reads.popleft() for _ in range(len(self._reads))]:
-                self.put(perf_counter(), self._read_all, reads)
-
-    def _read_all(self, reads: list[Read]) -> None:
-        for read in reads:
-            self._do(*read)
+        if self._reads:
+            self._reads_are_due = True
+            self.wake()
 
     def oldest_pending(self) -> float | None:
         """When the work now being waited for was submitted. Nothing after that is known yet."""
@@ -70,25 +73,31 @@ class Watcher:
             return None
 
     def finish(self, timeout_seconds: float | None) -> None:
+        self._bell.put(False)
         try:
             if self._thread.is_alive():
-                self.put(perf_counter(), self.start_reads)  # behind the jobs, which may add reads of their own
-                self._bell.put(False)
                 self._thread.join(timeout_seconds)
         finally:
             self._abandoned = True
-            with self._starting_reads:
-                self._reads.clear()
 
     def _work(self) -> None:
-        goes_on = True
-        while goes_on:
-            self._is_asleep = True
-            goes_on = bool(self._jobs) or self._bell.get()
-            self._is_asleep = False
-            while self._jobs and not self._abandoned:
-                self._do(*self._jobs[0][1:])
-                self._jobs.popleft()
-            if self._abandoned:
-                goes_on = False
-                self._jobs.clear()  # they hold the user's tensors
+        jobs, reads, goes_on = self._jobs, self._reads, True
+        while not self._abandoned:
+            if jobs:
+                began = perf_counter()
+                self._do(*jobs[0])
+                jobs.popleft()
+                # With nothing else queued, the training thread has probably just woken too, and needs the GIL.
+                if jobs or perf_counter() - began > LONG_JOB_SECONDS:
+                    while reads and not (jobs and jobs[0][0] <= reads[0][0]):
+                        self._do(*reads.popleft())
+            elif reads and (self._reads_are_due or not goes_on):
+                self._do(*reads.popleft())  # one at a time, so that no job's time stamp waits for them all
+            elif goes_on:
+                self._reads_are_due, self._is_asleep = False, True
+                goes_on = bool(jobs) or self._bell.get()
+                self._is_asleep = False
+            else:
+                break
+        jobs.clear()  # they hold the user's tensors
+        reads.clear()

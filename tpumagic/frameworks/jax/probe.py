@@ -108,7 +108,7 @@ class JaxProbe(Probe):
     def _on_call(
         self, lane: Lane, submitted: float, call: hooks.Call, result: Any, compiled: Any, caller: FrameType
     ) -> None:
-        outputs = jax.tree_util.tree_leaves(result)
+        outputs, structure = jax.tree_util.tree_flatten(result)
         if not outputs:
             return
         if not self._placed:
@@ -117,7 +117,7 @@ class JaxProbe(Probe):
         if is_single_op(call.function):
             if lane.facts.device_kind is None:
                 place(lane.facts, list(outputs[0].devices()), True)
-        elif self._describe(lane, submitted, call, result, outputs, compiled, caller):
+        elif self._describe(lane, submitted, call, result, outputs, structure, compiled, caller):
             return
         self._waiter.watch(lane, submitted, outputs[-1])
 
@@ -128,10 +128,11 @@ class JaxProbe(Probe):
         call: hooks.Call,
         result: Any,
         outputs: list[Any],
+        structure: Any,
         compiled: hooks.Compiled | None,
         caller: FrameType,
     ) -> bool:
-        program = self._program(lane, call, result, len(outputs), compiled, caller)
+        program = self._program(lane, call, result, (len(outputs), structure.num_nodes), compiled, caller)
         facts, steps_before, leads, family = lane.facts, lane.facts.steps or 0, False, None
         facts.calls += 1
         if lane.trainer:
@@ -171,18 +172,18 @@ class JaxProbe(Probe):
         lane: Lane,
         call: hooks.Call,
         result: Any,
-        outputs: int,
+        form: tuple[int, int],  # of the result, which a static argument may change
         compiled: hooks.Compiled | None,
         caller: FrameType,
     ) -> Program:
-        key: object = id(call.function), outputs
+        key: object = id(call.function), form
         known = self._programs.get(key)
         if known and not known.tell_traces_apart and (compiled is None or compiled.jaxpr is known.compiled.jaxpr):
             return known
         started = perf_counter()
         compiled = compiled or hooks.already_compiled(call)
         if known and known.tell_traces_apart:
-            key = id(call.function), outputs, id(compiled.jaxpr)
+            key = id(call.function), form, id(compiled.jaxpr)
             if variant := known if compiled.jaxpr is known.compiled.jaxpr else self._programs.get(key):
                 return variant
         self._compiles.ran(call)
@@ -257,14 +258,15 @@ class JaxProbe(Probe):
         if not isinstance(value, jax.Array):
             return False
         if not isinstance(value, jax.core.Tracer):
-            self.sink.watcher.read_later(read_mean, value, point)
+            self.sink.watcher.put(perf_counter(), read_mean, value, point)  # at once, as it may be donated
         return True
 
     def measure_memory(self, lane: Lane) -> bool:
         if self._step_program is None:
             return False
         facts = lane.facts
-        facts.device_memory = {use.name: (use.memory_bytes or 0, use.memory_limit_bytes) for use in device_memory()}
+        uses = (use for use in device_memory() if use.name in facts.device_names)
+        facts.device_memory = {use.name: (use.memory_bytes or 0, use.memory_limit_bytes) for use in uses}
         step, used = facts.steps or facts.calls, [used_bytes for used_bytes, _ in facts.device_memory.values()]
         if used:
             lane.emit(Memory(step, max(used), "device memory"))

@@ -32,7 +32,8 @@ class Routine:
         self._program, self._family = program, family
         self._follow_rate = rate and sink.shield.guard("follow the learning rate", rate.follow_rule)
         self._calls_left = CALLS_BETWEEN_CHECKS
-        self._route: list[tuple[Any, int, Any]] = []  # to the watched output: each container's type, length and key
+        # To the watched output: each container's type, its keys or its members' types, and the member to take.
+        self._route: list[tuple[Any, list[Any], Any]] = []
         self._array_type: type | None = None
 
     def learn_route(self, result: Any) -> bool:
@@ -40,7 +41,7 @@ class Routine:
         for key in self._program.paths[self._program.watched_index]:
             if type(result) not in (tuple, list, dict):
                 return False
-            self._route.append((type(result), len(result), key))
+            self._route.append((type(result), list(result if type(result) is dict else map(type, result)), key))
             result = result[key]
         self._array_type = type(result)
         return True
@@ -52,8 +53,8 @@ class Routine:
         self._calls_left -= 1
         if self._calls_left < 0 or program.least_seconds < SHORTEST_CALL_SECONDS or program.tell_traces_apart:
             return False
-        for kind, length, key in self._route:
-            if type(result) is not kind or len(result) != length or (kind is dict and key not in result):
+        for kind, members, key in self._route:
+            if type(result) is not kind or list(result if kind is dict else map(type, result)) != members:
                 return False
             result = result[key]
         if type(result) is not self._array_type or (family is None) == (lane.trainer is None):

@@ -11,7 +11,7 @@ from tpumagic.frameworks.common.watcher import Watcher
 from tpumagic.frameworks.jax.programs import Program
 
 CALLS_BACK = 8
-FORGETTING = 1.1  # how much longer than its quickest recent call a program's next is expected to take, at most
+RECOVERY = 1.25  # after a quick call, the time expected of a program's next grows by this factor with each slow one
 
 
 class Waiter:
@@ -32,7 +32,7 @@ class Waiter:
         else:
             self._watcher.put(submitted, self.wait, lane, submitted, array, program)
         if finished and program:
-            program.least_seconds = 0
+            program.least_seconds = UNTIMED_CALL_SECONDS
 
     def _keeps_up(self, program: object, now: float) -> bool:
         """Whether these are tiny calls that never queue. The watcher's own delay would join them into unbroken work."""
@@ -58,8 +58,9 @@ class Waiter:
         lane.emit(Busy(start, finished))
         if program:
             # A call that was over before the wait began may have been any shorter.
-            seconds = finished - max(submitted, self._last_end) if finished - began > UNTIMED_CALL_SECONDS else 0
-            program.least_seconds = min(seconds, FORGETTING * program.least_seconds or seconds)
+            was_missed = finished - began < UNTIMED_CALL_SECONDS
+            seconds = UNTIMED_CALL_SECONDS if was_missed else finished - max(submitted, self._last_end)
+            program.least_seconds = min(seconds, RECOVERY * program.least_seconds or seconds)
         self._last_end = finished
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework import model_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.util import nest
 
 from tpumagic.frameworks.common.shield import Shield
@@ -59,8 +60,12 @@ def compiles_with_xla(function: Any) -> bool:
     return bool(function._jit_compile)
 
 
+def shapes(inputs: list[Any]) -> tuple[tuple[int, ...], ...]:
+    """Making each `TensorShape` would cost many times as much."""
+    return tuple([tensor._shape_tuple() for tensor in inputs if isinstance(tensor, EagerTensor)])
+
+
 def rows(tensor: Any) -> int | None:
-    """The size of the first axis. Making a `TensorShape` would cost ten times as much."""
     shape = tensor._shape_tuple()
     return shape[0] if shape else None
 

@@ -103,8 +103,10 @@ class TensorFlowProbe(Probe):
         facts.calls += 1
         has_batch = lane.trainer and tensor_inputs and not program.fetches_batches
         rows = hooks.rows(tensor_inputs[0]) if has_batch else None
-        least_seconds, most_seconds = program.routine_seconds
-        if least_seconds < returned - start < most_seconds and self._training.repeat(lane, program, result, rows):
+        is_routine = returned - start > program.routine_from_seconds
+        if is_routine and program.runs_with_xla:  # which compiles for each shape
+            is_routine = hooks.shapes(tensor_inputs) in program.shapes_run
+        if is_routine and self._training.repeat(lane, program, result, rows):
             lane.emit(Busy(start, returned))
             if not lane.trainer and (facts.steps or 0) >= lane.next_visit_step:
                 self.sink.stepped(lane, sys._getframe(), has_loss=self._has_loss)
@@ -129,11 +131,9 @@ class TensorFlowProbe(Probe):
             self.sink.stepped(lane, sys._getframe(), has_loss=self._has_loss)
         elif lane.facts.calls <= 3:
             self.sink.stacks.mark_step(sys._getframe())
-        program.routine_seconds = 0.0, 0.0
-        if is_done and (usual := program.quickest_seconds) and not program.fetches_batches:
-            # A much quicker call may only have been queued. Under XLA, a much slower one may have compiled.
-            with_xla = call and hooks.compiles_with_xla(call.function)
-            program.routine_seconds = usual / 2, _slowest_without_compile(usual) if with_xla else math.inf
+        # A much quicker call may only have been queued.
+        is_plain = is_done and program.quickest_seconds and not program.fetches_batches
+        program.routine_from_seconds = (program.quickest_seconds or 0) / 2 if is_plain else math.inf
 
     def _wait(self, run: _Run, compiled: bool, result: Any, readings: Readings, *rest: Any) -> None:
         values = tf.nest.flatten(result)
@@ -168,12 +168,12 @@ class TensorFlowProbe(Probe):
             return False
         is_new = program.quickest_seconds is None
         compiled = is_new and call.function.experimental_get_tracing_count() != call.traces
-        if is_new or hooks.compiles_with_xla(call.function):
-            shapes = tuple(tuple(tensor.shape) for tensor in inputs)
+        if is_new or program.runs_with_xla:
+            shapes = hooks.shapes(inputs)
             if shapes not in program.shapes_run and len(program.shapes_run) < MOST_SHAPES:
                 program.shapes_run.add(shapes)
                 usual = program.quickest_seconds
-                compiled = compiled or (usual is not None and end - start > _slowest_without_compile(usual))
+                compiled = compiled or (usual is not None and end - start > COMPILE_SLOWDOWN * usual + COMPILE_SECONDS)
                 self._on_new_signature(run, call, end, compiled)
         usual = 0.0 if compiled else end - start
         program.quickest_seconds = min(program.quickest_seconds or usual, usual or program.quickest_seconds or 0.0)
@@ -237,10 +237,6 @@ class TensorFlowProbe(Probe):
         lane.facts.device_memory = {name: (used_bytes, None) for name, used_bytes in used.items()}
         lane.emit(Memory(lane.facts.steps or 0, max(used.values()), "device memory"))
         return True
-
-
-def _slowest_without_compile(usual_seconds: float) -> float:
-    return COMPILE_SLOWDOWN * usual_seconds + COMPILE_SECONDS
 
 
 def _is_batch(parts: tuple[Any, ...]) -> bool:

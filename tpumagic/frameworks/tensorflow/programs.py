@@ -1,6 +1,7 @@
 """What one traced TensorFlow graph is: whether it trains, with which optimizer, and where."""
 
 import gc
+import math
 import re
 import sys
 import weakref
@@ -54,7 +55,8 @@ class Program:
         self.frozen_numbers = [(c, c.read()) for c in numbers(found) if self.sets_rate or RATE_NAME.search(c.label)]
         self.shapes_run: set[object] = set()
         self.quickest_seconds: float | None = None
-        self.routine_seconds = 0.0, 0.0  # a call whose time is between these is just like the ones before
+        self.runs_with_xla = function is not None and hooks.compiles_with_xla(function)
+        self.routine_from_seconds = math.inf  # a call that takes longer is just like the ones before
 
     def _could_be_loss(self, value: Any) -> bool:
         first = components(value)[0]

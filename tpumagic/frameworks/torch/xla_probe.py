@@ -25,6 +25,7 @@ from tpumagic.hardware.host import bf16_variables
 
 # The first step has no optimizer state yet, so the second is a new graph as well.
 FIRST_COMPILES = 2
+QUICKEST_COMPILE_SECONDS = 0.003
 MOST_SYNCS_KEPT = 2048
 MOST_BATCH_MEMBERS = 16
 LANDMARKS = (
@@ -55,6 +56,7 @@ class _LaneState:
     steps_since_sync: dict[int, int] = field(default_factory=dict)  # by optimizer
     backward_calls: int = 0
     compiles_seen: int = -1
+    last_sync_was_slow: bool = True
     shapes: Signature = field(default_factory=dict)
     compiles: Counter[str] = field(default_factory=Counter)
     described: bool = False
@@ -73,22 +75,22 @@ class XlaProbe(Probe):
         xla_hooks.around_syncs(sink.shield, self._before_sync, self._after_sync)
         cast(TorchProbe, sink.probe("torch")).xla = self
 
-    def _state(self, lane: Lane) -> _LaneState:
-        if lane not in self._states:
-            self._states[lane] = _LaneState(LazyValues(self.sink, lane), xla_hooks.current_device())
-            _place(lane)
-        return self._states[lane]
+    def _new_state(self, lane: Lane) -> _LaneState:
+        self._states[lane] = state = _LaneState(LazyValues(self.sink, lane), xla_hooks.current_device())
+        _place(lane)
+        return state
 
     def on_backward(self, lane: Lane, loss: Any, step: int) -> None:
-        state = self._state(lane)
+        state = self._states.get(lane) or self._new_state(lane)
         state.backward_calls += 1
         if not (self.sink.loss_is_given or lane.trainer):
             state.values.add_loss(loss, step)
 
     def on_step(self, lane: Lane, optimizer: Any) -> None:
-        state, facts = self._state(lane), lane.facts
+        state, facts = self._states.get(lane) or self._new_state(lane), lane.facts
         state.steps_since_sync[id(optimizer)] = unsynced = state.steps_since_sync.get(id(optimizer), 0) + 1
-        state.values.read_computed()  # the user may have read the loss, and be about to drop it
+        if not state.values.loss_outlives_sync:  # the user may have read it, and be about to drop it
+            state.values.read_computed()
         if unsynced > facts.most_steps_without_sync and not xla_hooks.is_eager():
             facts.most_steps_without_sync = unsynced
         if not state.described:
@@ -111,10 +113,11 @@ class XlaProbe(Probe):
     def _before_sync(self, *_: Any, **__: Any) -> _Sync:
         with self.sink.stacks.looking:  # a tensor that only the sampler keeps alive would become an output of the graph
             lane, frame = self.sink.lane(), sys._getframe(1)
-        state, facts = self._state(lane), lane.facts
+        state, facts = self._states.get(lane) or self._new_state(lane), lane.facts
         program = "the training step" if state.steps_since_sync else "a graph with no update"
         sync = _Sync(lane, perf_counter(), program, facts.steps or facts.calls)
-        if (compiles := xla_hooks.compiles_so_far()) != state.compiles_seen:  # so this one may well compile too
+        # If the last sync compiled, this one may well do so too.
+        if state.last_sync_was_slow and (compiles := xla_hooks.compiles_so_far()) != state.compiles_seen:
             shapes = {name: describe(tensor) for name, tensor in _tensors(frame).items()}
             sync.site = self.sink.stacks.site(frame)
             sync.change = difference(state.shapes, {name: shapes[name] for name in shapes if name in state.shapes})
@@ -131,12 +134,13 @@ class XlaProbe(Probe):
             sync.lane.facts.calls += 1
             state = self._states[sync.lane]
             state.steps_since_sync.clear()
+            state.last_sync_was_slow = sync.end - sync.start > QUICKEST_COMPILE_SECONDS
             state.values.read_computed()
 
     def plot(self, lane: Lane, value: Any, point: Callable[[float], None]) -> bool:
         if not isinstance(value, torch.Tensor) or not value.is_xla:
             return False
-        values = self._state(lane).values
+        values = (self._states.get(lane) or self._new_state(lane)).values
         values.add(value, point)
         values.read_computed()
         return True

@@ -44,7 +44,7 @@ class LazyValues:
         self._unread_loss: _Waiting | None = None
         self._loss_hash: bytes | None = None
         self._copy: _Copy | None = None
-        self.read_any = False
+        self.read_any = self.loss_outlives_sync = False
 
     def add_loss(self, loss: Any, step: int, source: str = LOSS_SOURCE) -> None:
         # Held weakly: a tensor that is alive at the sync becomes one more output of the user's graph.
@@ -61,7 +61,8 @@ class LazyValues:
     def before_sync(self, frame: FrameType) -> None:
         """A trainer may have dropped the loss and kept `loss.detach()`."""
         unread, self._unread_loss = self._unread_loss, None
-        if unread is None or unread.tensor() is not None:
+        self.loss_outlives_sync = unread is not None and unread.tensor() is not None
+        if unread is None or self.loss_outlives_sync:
             return
         if self._copy is None and self._searches_left:
             self._searches_left -= 1
