@@ -426,3 +426,34 @@ def test_stopping_skips_the_rest_of_the_epoch_and_later_loops(kernel):
     """)
     report = kernel.profile(RESET + "params, state = two_phases(params, state)", "--steps 5")
     assert (report.status, report.steps, kernel.value("int(state[0].count)")) == ("stopped", 5, 5)
+
+
+@pytest.mark.needs("equinox")
+def test_equinox_with_the_optimizer_on_a_trainer(tmp_path):
+    with Kernel(cwd=tmp_path) as kernel:
+        kernel.run("""
+            import equinox, jax, optax
+
+            class Trainer:
+                def __init__(self):
+                    self.model = equinox.nn.Linear(4, 3, key=jax.random.key(0))
+                    self.optimizer = optax.adam(optax.linear_schedule(0.12, 0, 12))
+                    self.state, self.losses = self.optimizer.init(self.model), []
+
+                    @equinox.filter_jit
+                    def step(model, state):
+                        value, gradient = equinox.filter_value_and_grad(lambda m: (m.weight**2).sum())(model)
+                        updates, state = self.optimizer.update(gradient, state)
+                        return equinox.apply_updates(model, updates), state, value
+                    self.step = step
+
+                def train(self):
+                    for _ in range(12):
+                        self.model, self.state, train_loss = self.step(self.model, self.state)
+                        self.losses.append(train_loss.item())
+            trainer = Trainer()
+        """)
+        report = kernel.profile("trainer.train()")
+        assert report.series["loss"].values == kernel.value("trainer.losses")
+    assert report.series["loss"].source.startswith("`train_loss`")
+    assert report.series["learning_rate"].values == approx([0.12 - 0.01 * step for step in range(12)], rel=1e-4)

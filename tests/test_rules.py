@@ -65,6 +65,21 @@ def test_idle_thresholds(shares, expected):
     assert verdict(record(shares)) == expected
 
 
+def test_waits_between_epochs_are_told_apart_from_those_at_every_step():
+    (both,) = diagnose(record([idle("input", 20), idle("input", 30, gaps=6)]))
+    assert (both.seconds_lost, "Another 30.0 s" in both.message, "repeat()" in both.fix) == (20, True, True)
+    for cause in "input", "dispatch":
+        (rare,) = diagnose(record([idle(cause, 30, gaps=6)]))
+        assert (rare.code, rare.severity, "a few long" in rare.message) == (f"{cause}-bound", "note", True)
+        assert "repeat()" in rare.fix.splitlines()[0]
+    assert diagnose(record([idle("dispatch", 5, gaps=6)])) == []
+
+
+def test_long_calls_are_written_without_an_exponent():
+    (finding,) = diagnose(record([idle("dispatch", 25, gaps=50)], steps=50, calls=50))
+    assert "1,500 ms of work and cost 500 ms" in finding.message
+
+
 def noisy(curve, spread=0.05):
     noise = random.Random(0)
     return [curve(step) * (1 + noise.uniform(-spread, spread)) for step in range(200)]

@@ -163,3 +163,18 @@ def test_an_optimizer_that_calls_its_parent_steps_once(kernel):
         optimizer = Mine(model.parameters(), lr=0.1)
     """)
     assert kernel.profile("for x, y in MpDeviceLoader(loader, device):\n    loss = step(x, y)").steps == 24
+
+
+def test_a_loss_that_is_scaled_for_backward_is_found_in_the_models_output(kernel):
+    kernel.run("reset()")
+    report = kernel.profile("""
+        for x, y in MpDeviceLoader(loader, device):
+            optimizer.zero_grad()
+            out = {"loss": nn.functional.cross_entropy(model(x), y)}
+            (out["loss"] * 2 / 2).backward()
+            optimizer.step()
+            scheduler.step()
+    """)
+    kernel.run("del out")
+    assert_followed(kernel, report)
+    assert report.series["loss"].source == "the variable `out['loss']`"

@@ -47,6 +47,11 @@ _FIXES: dict[str, dict[str, str]] = {
         "": "loader = device_loader(DataLoader(dataset, batch_size, num_workers=4, persistent_workers=True))\n"
         "Or prepare the data once, before the loop.",
     },
+    "restarts": {
+        "keras": "Use longer epochs, or one iterator for them all: fit(dataset.repeat(), steps_per_epoch=...).",
+        "tensorflow": "Make one iterator for all epochs, before the loop: iterator = iter(dataset.repeat()).",
+        "": "Keep the loader going from one epoch to the next, as DataLoader(..., persistent_workers=True) does.",
+    },
     "dispatch-bound": {
         "keras": "model.compile(..., steps_per_execution={steps})",
         "tensorflow": "run = tpumagic.repeat_on_device(step, steps={steps}, strategy=strategy)\nlosses = run(iterator)",

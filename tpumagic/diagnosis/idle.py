@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from tpumagic.diagnosis.fixes import fix
-from tpumagic.diagnosis.record import FEWEST_STEPS, Record, at, line_of
+from tpumagic.diagnosis.record import FEWEST_STEPS, Record, at, line_of, milliseconds
 from tpumagic.events import Site
 from tpumagic.report import Finding
 from tpumagic.report.model import Severity
@@ -25,6 +25,7 @@ TARGET_DISPATCH_SHARE = 0.05
 FUSED_STEPS_PER_CALL, MOST_STEPS_PER_CALL = 8, 256
 ALWAYS_REGULAR_GAPS = 100  # tiny steps run in bursts, so most have no gap of their own
 FEWEST_EAGER_GAPS = 1000
+_BETWEEN_EPOCHS = "in a few long waits, as when the loader starts again for each epoch"
 
 
 def _calls(record: Record) -> int:
@@ -41,6 +42,11 @@ def _regular(record: Record, cause: str) -> list[IdleShare]:
         else max(5, min(calls / 4, ALWAYS_REGULAR_GAPS))
     )
     return [share for share in record.shares if share.cause == cause and share.gaps >= fewest_gaps]
+
+
+def _occasional(record: Record, cause: str) -> list[IdleShare]:
+    regular = _regular(record, cause)
+    return [share for share in record.shares if share.cause == cause and share not in regular]
 
 
 def _total(shares: list[IdleShare]) -> float:
@@ -81,8 +87,7 @@ def _judge(record: Record, cause: str) -> tuple[Severity, float, Site | None] | 
     shares = [] if _is_call_cost(record, cause) else _regular(record, cause)
     severity = _severity(record, _total(shares), WARNING_SHARE)
     if severity is None:
-        regular = _regular(record, cause)
-        shares = [share for share in record.shares if share.cause == cause and share not in regular]
+        shares = _occasional(record, cause)
         repeated = [share for share in shares if share.gaps >= 3]
         is_fault = (
             _severity(record, _total(repeated), OCCASIONAL_WARNING_SHARE) == "warning" and _total(repeated) >= 0.5
@@ -97,7 +102,14 @@ def input_bound(record: Record) -> Finding | None:
     severity, seconds, site = judged
     amount = "up to " * (record.report.idle_bound == "upper") + f"{seconds:.1f} s"
     message = f"The {record.device} waited {amount} for batches{at(site)}. Without the wait: {record.gain(seconds)}."
-    return Finding("input-bound", severity, message, fix("input-bound", record.facts), line_of(site), seconds)
+    cure, long_waits = fix("input-bound", record.facts), _total(_occasional(record, "input"))
+    if seconds == long_waits:
+        message += f" That was {_BETWEEN_EPOCHS}."
+        cure = f"{fix('restarts', record.facts)}\n{cure}"
+    elif _severity(record, long_waits, math.inf):
+        message += f" Another {long_waits:.1f} s went {_BETWEEN_EPOCHS}."
+        cure = f"{cure}\n{fix('restarts', record.facts)}"
+    return Finding("input-bound", severity, message, cure, line_of(site), seconds)
 
 
 def host_bound(record: Record) -> Finding | None:
@@ -141,7 +153,7 @@ def dispatch_bound(record: Record) -> Finding | None:
     seconds = _total(shares)
     already_fused = facts.steps_per_call >= FUSED_STEPS_PER_CALL
     if not (severity := _severity(record, seconds, math.inf if already_fused else DISPATCH_WARNING_SHARE)):
-        return None
+        return _long_framework_pauses(record)
     site = facts.step_site or _costliest(shares)
     busy_seconds = record.report.breakdown["busy"]
     if facts.framework == "jax" and max(share.gaps for share in shares) > 4 * calls:
@@ -159,8 +171,20 @@ def dispatch_bound(record: Record) -> Finding | None:
     if steps <= facts.steps_per_call:
         cure = "Each call already runs a whole epoch. Use a larger batch or model, or a longer epoch."
     message = (
-        f"Each call gave the {record.device} {1000 * busy_seconds / max(calls, 1):.2g} ms of work and cost "
-        f"{1000 * seconds / max(calls, 1):.2g} ms of Python, {seconds:.1f} s in all. Without that: "
+        f"Each call gave the {record.device} {milliseconds(busy_seconds / max(calls, 1))} of work and cost "
+        f"{milliseconds(seconds / max(calls, 1))} of Python, {seconds:.1f} s in all. Without that: "
         f"{record.gain(seconds)}."
     )
     return Finding("dispatch-bound", severity, message, cure, line_of(site), seconds)
+
+
+def _long_framework_pauses(record: Record) -> Finding | None:
+    shares = [share for share in _occasional(record, "dispatch") if share.gaps >= 3]
+    if not _severity(record, seconds := _total(shares), math.inf):
+        return None
+    site = _costliest(shares)
+    message = (
+        f"The framework's own Python left the {record.device} idle for {seconds:.1f} s{at(site)}, in a few long "
+        f"pauses, as between epochs. Without that: {record.gain(seconds)}."
+    )
+    return Finding("dispatch-bound", "note", message, fix("restarts", record.facts), line_of(site), seconds)

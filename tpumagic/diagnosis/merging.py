@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean, median
 
 from tpumagic.curves import BusyShares, Curve
-from tpumagic.diagnosis.record import FEWEST_STEPS, MOST_LINES
+from tpumagic.diagnosis.record import FEWEST_STEPS, MOST_LINES, milliseconds
 from tpumagic.diagnosis.rules import IDLE_CODES, ranked
 from tpumagic.errors import InvalidValue
 from tpumagic.report import CAUSES, Finding, LineCost, Report, Series, TimeSeries
@@ -147,7 +147,7 @@ def _straggler(parts: dict[str, Report]) -> tuple[str, Finding] | None:
         or seconds < FEWEST_STRAGGLER_SECONDS
     ):
         return None
-    message = f"The others wait for {slow}, which needs {1000 * extra_per_step:.3g} ms more for each step."
+    message = f"The others wait for {slow}, which needs {milliseconds(extra_per_step)} more for each step."
     cure = "Give each one an equal share of the data, and keep logging and saving on a single one rare."
     line = report.lines[0].line if report.lines else None
     if own := next((finding for finding in report.findings if finding.code in IDLE_CODES), None):

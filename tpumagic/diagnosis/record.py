@@ -72,3 +72,7 @@ def at(site: Site | None) -> str:
 
 def line_of(site: Site | None) -> int | None:
     return site.line if site else None
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.0f} ms" if seconds >= 0.01 else f"{1000 * seconds:.2g} ms"

@@ -8,7 +8,7 @@ import numpy as np
 
 from tpumagic.frameworks.common.source import local_variables, user_frames
 from tpumagic.frameworks.jax import hooks
-from tpumagic.frameworks.jax.rates import is_optimizer
+from tpumagic.frameworks.jax.optimizers import is_optimizer, only_optimizer
 
 
 def is_traced(tree: Any) -> bool:
@@ -19,11 +19,9 @@ def optimizer_in_scope(caller: FrameType) -> tuple[hooks.Call, Any]:
     """A stand-in call of the caller's optimizer, and that optimizer's count, where there is only one."""
     frame = next(user_frames(caller), None) or caller
     values = list((frame.f_globals | local_variables(frame)).values())
-    optimizers = {id(value): value for value in values if is_optimizer(value)}
     states = {id(value): value for value in values if isinstance(value, tuple) and _is_state(value)}
     counters = [x for x in jax.tree.leaves(list(states.values())) if x.shape == () and x.dtype == np.int32]
-    only = next(iter(optimizers.values())) if len(optimizers) == 1 else None
-    return hooks.Call(only, (), {}), counters[-1] if counters and len(states) == 1 else None
+    return hooks.Call(only_optimizer(frame), (), {}), counters[-1] if counters and len(states) == 1 else None
 
 
 def _is_state(value: tuple[Any, ...]) -> bool:

@@ -70,7 +70,7 @@ class Program:
     def __init__(self, call: hooks.Call, result: Any, compiled: hooks.Compiled, caller: FrameType) -> None:
         self.compiled = compiled
         self.function: Any = None  # a reference that its keeper may set
-        self._from_nnx = type(call.function).__module__.startswith("flax.")  # it returns (args, kwargs, result)
+        self._result_index = _index_of_own_result(call.function)
         self._last_loss: weakref.ref[Any] | None = None
         self.calls = 0
         self.least_seconds = 0.0  # that a call has lately kept the device busy; 0 until one has been timed
@@ -117,11 +117,11 @@ class Program:
 
     def _loss_candidates(self, outputs: list[Any], in_state: set[int]) -> list[Output]:
         shapes = {self.replica_axes, (*self.replica_axes, self.steps)}
-        from_nnx = self._from_nnx
+        prefix = () if self._result_index is None else (self._result_index,)
         return [
-            Output(i, path[1:] if from_nnx else path)
+            Output(i, path[len(prefix) :])
             for i, (path, leaf) in enumerate(zip(self.paths, outputs, strict=True))
-            if i not in in_state and _is_float(leaf) and leaf.shape in shapes and not (from_nnx and path[0] != 2)
+            if i not in in_state and _is_float(leaf) and leaf.shape in shapes and path[: len(prefix)] == prefix
         ]
 
     def _batch_size(self, data: list[Any]) -> int | None:
@@ -183,6 +183,13 @@ def place(facts: Facts, devices: list[Any], is_spread: bool) -> None:
     facts.device_names = [f"{facts.device_kind}:{d.id}" for d in used if d.process_index == facts.host_index]
     facts.devices_used, facts.devices_available = len(used), jax.device_count()
     facts.batch_unsharded = len(used) < len(devices)
+
+
+def _index_of_own_result(function: Any) -> int | None:
+    """Flax NNX and Equinox compile a wrapper, which returns the user's result among things of its own."""
+    if type(function).__module__.startswith("flax."):
+        return 2
+    return 1 if (getattr(function, "__module__", None) or "").startswith("equinox.") else None
 
 
 def _key(entry: Any) -> object:

@@ -2,50 +2,25 @@
 
 import math
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from types import FrameType
 from typing import Any
 
-from tpumagic.frameworks.common.captures import RATE_NAME, Capture, captures, closure, is_safe_to_call, member, numbers
+from tpumagic.frameworks.common.captures import RATE_NAME, Capture, captures, is_safe_to_call, member, numbers
 from tpumagic.frameworks.common.probe import Lane, Sink
 from tpumagic.frameworks.common.rates import SIDE_EFFECT_NOTE, Constant, Reading, Rule
 from tpumagic.frameworks.common.source import statement_values, user_frames
 from tpumagic.frameworks.jax import hooks
+from tpumagic.frameworks.jax.optimizers import (
+    holds_optax_state,
+    is_optimizer,
+    only_optimizer,
+    rate_factors,
+    runs_per_update,
+)
 from tpumagic.frameworks.jax.programs import named_arguments, read
 from tpumagic.frameworks.jax.schedules import TracedSchedule
-
-
-def is_optimizer(value: Any) -> bool:
-    return type(value).__module__.startswith("optax.") and hasattr(value, "update") and hasattr(value, "init")
-
-
-def _inner_optimizers(optimizer: Any) -> Iterator[Any]:
-    wrapper = getattr(optimizer.update, "__self__", None)
-    for value in (vars(wrapper) if wrapper else closure(optimizer.update)).values():
-        yield from filter(is_optimizer, value.values() if isinstance(value, dict) else (value,))
-
-
-def _factors(update: Any) -> list[Any]:
-    """The numbers and schedules that scale an update. optax keeps them only in closures (checked with 0.2.9)."""
-    wrapper = getattr(update, "__self__", None)
-    found = vars(wrapper) if wrapper else closure(update)
-    if "update_fns" in found:
-        return [factor for link in found["update_fns"] for factor in _factors(link)]
-    if schedule := found.get("sched_hps", {}).get("learning_rate"):
-        return [getattr(schedule, "schedule_fn", schedule)]
-    if own := [found[name] for name in ("step_size", "step_size_fn") if name in found]:
-        return own
-    inner = (v for value in found.values() for v in (value.values() if isinstance(value, dict) else (value,)))
-    return next(filter(None, (_factors(value.update) for value in inner if is_optimizer(value))), [])
-
-
-def runs_per_update(optimizer: Any) -> int:
-    """More than one under `optax.MultiSteps`."""
-    if every := member(getattr(optimizer.update, "__self__", None), "_every_k_schedule"):
-        return int(TracedSchedule(every).at(0))
-    return max(map(runs_per_update, _inner_optimizers(optimizer)), default=1)
 
 
 class Offset:
@@ -78,13 +53,16 @@ class StepRate:
         found = captures(*values)
         self._found = found + [_held(member(value, "tx")) for value in values] + [_held(value) for value in values]
         self._optimizer = next((c for c in self._found if is_optimizer(c.read())), None)
+        only = only_optimizer(frame) if frame and self._optimizer is None and holds_optax_state(call) else None
+        self._optimizer = _held(only) if only else self._optimizer
         self.runs_per_update = runs_per_update(self._optimizer.read()) if self._optimizer else 1
         self._injected = next((i for i, p in enumerate(paths) if p[-2:] == ("hyperparams", "learning_rate")), None)
         self._argument = next(filter(RATE_NAME.search, named_arguments(call)), None)
         self._position = list(named_arguments(call)).index(self._argument) if self._argument else 0
         self._number = next((c for c in numbers(found) if RATE_NAME.search(c.label)), None)
         self._rule, self._source = self._meant_rule()
-        factors = _factors(self._optimizer.read().update) if self._optimizer else []
+        self._source += "; taken to be the only optimizer in scope" * bool(only)
+        factors = rate_factors(self._optimizer.read().update) if self._optimizer else []
         inputs = [self._optimizer, *(numbers(captures(*factors)) if factors else [self._number])]
         self._reads = [capture.read for capture in inputs if capture]
         self._state, self._has_changed = list(map(operator.call, self._reads)), False
@@ -97,7 +75,7 @@ class StepRate:
         return self._injected is not None or self._argument is not None
 
     def _meant_rule(self) -> tuple[Rule | None, str]:
-        if self._optimizer and (factors := _factors(self._optimizer.read().update)):
+        if self._optimizer and (factors := rate_factors(self._optimizer.read().update)):
             if not all(is_safe_to_call(factor) for factor in factors):
                 self._sink.shield.note(SIDE_EFFECT_NOTE)
                 return None, ""

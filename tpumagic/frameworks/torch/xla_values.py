@@ -18,7 +18,7 @@ from tpumagic.frameworks.torch.probe import LOSS_SOURCE
 
 MOST_WAITING = 256
 SEARCHES_FOR_A_COPY = 4
-_STEP_LOSS_NAME = re.compile(r"^loss$|loss_(step|value)|(step|batch)_loss")
+_STEP_LOSS_NAME = re.compile(r"^loss$|loss_(step|value)|(step|batch)_loss|\['loss'\]$")
 
 
 class _Waiting(NamedTuple):
@@ -69,20 +69,20 @@ class LazyValues:
             self._copy = self._find_copy(frame)
         if copy := self._copy:
             holder = next((outer for outer, _ in walk_stack(frame) if outer.f_code is copy.code), None)
-            if holder and isinstance(value := local_variables(holder).get(copy.name), torch.Tensor):
+            if holder and isinstance(value := _variables(holder).get(copy.name), torch.Tensor):
                 self.add_loss(value, self._loss_step, copy.source)
 
     def _find_copy(self, frame: FrameType) -> _Copy | None:
         """A variable that holds the same graph; else one named as a single step's loss."""
         named = []
         for outer, _ in walk_stack(frame):
-            for name, value in local_variables(outer).items():
+            for name, value in _variables(outer).items():
                 if not _is_lazy_scalar(value):
                     continue
                 if xla_hooks.graph_hash(value) == self._loss_hash:
                     return _Copy(outer.f_code, name, LOSS_SOURCE)
                 if _STEP_LOSS_NAME.search(name):
-                    named.append(_Copy(outer.f_code, name, f"the variable `{name}` of {outer.f_code.co_name}()"))
+                    named.append(_Copy(outer.f_code, name, f"the variable `{name}`{_owner(outer.f_code)}"))
         return next(iter(named), None)
 
     def read_computed(self) -> None:
@@ -98,6 +98,17 @@ class LazyValues:
                 self._sink.watcher.read_later(_read, tensor, waiting.version, waiting.point)
             else:
                 self._waiting.append(waiting)
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
+    """With the loss of each dictionary, which is how Hugging Face's models return theirs."""
+    variables = local_variables(frame)
+    held = ((name, value) for name, value in variables.items() if isinstance(value, dict) and name[0] != "_")
+    return variables | {f"{name}['loss']": dict.get(value, "loss") for name, value in held}
+
+
+def _owner(code: CodeType) -> str:
+    return "" if code.co_name == "<module>" else f" of {code.co_name}()"
 
 
 def _is_lazy_scalar(value: Any) -> bool:
