@@ -160,3 +160,23 @@ def test_a_loop_with_no_optimizer(kernel):
     assert (report.status, report.steps) == ("stopped", 3)
     assert report.series["loss"].values == [2, 2 * 0.75**2, 2 * 0.75**4]
     assert report.series["learning_rate"].values == [0.125] * 3
+
+
+def test_of_several_optimizers_the_first_to_be_applied_is_followed(kernel):
+    kernel.run("""
+        weights = [keras.Variable(1.0) for _ in range(6)]
+        optimizers = [keras.optimizers.SGD(0.5**index) for index in range(6)]
+        for weight, optimizer in zip(weights, optimizers):
+            optimizer.build([weight])
+
+        @tf.function
+        def all_in_turn(first):
+            for index in np.roll(range(6), -first):
+                with tf.GradientTape() as tape:
+                    loss = weights[index] ** 2
+                optimizers[index].apply(tape.gradient(loss, [weights[index]]), [weights[index]])
+            return loss
+    """)
+    for first in 1, 4:
+        report = kernel.profile(f"for _ in range(3):\n    loss = all_in_turn({first})")
+        assert (report.steps, report.series["learning_rate"].values) == (3, [0.5**first] * 3)

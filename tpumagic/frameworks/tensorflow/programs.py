@@ -38,6 +38,9 @@ class Program:
         variables = [part for variable in concrete.variables for part in components(variable)]
         self.devices = sorted({variable.device for variable in variables})
         counters = [variable for variable in variables if _COUNTER_NAME.search(variable.name)]
+        # Of several optimizers, the one that the step uses first is followed. `variables` come in no fixed order.
+        first_use = {id(handle): position for position, handle in enumerate(concrete.captured_inputs)}
+        counters.sort(key=lambda counter: first_use.get(id(counter.handle), len(first_use)))
         self.optimizer = _owner(counters)
         self.counter = _counter_of(self.optimizer) if self.optimizer else next(iter(counters), None)
         has_gradients = any("gradient" in name for _, name in nodes)
