@@ -9,7 +9,7 @@ from pytest import approx  # noqa: PT013
 pytestmark = pytest.mark.needs("jax", "optax", "keras")
 
 PRELUDE = """
-    import time, jax, keras, numpy as np, optax
+    import ctypes, time, jax, keras, numpy as np, optax
     from known_work import jax_kernel
 
     hold, log = jax_kernel()
@@ -129,3 +129,18 @@ def test_a_logged_value_is_read_before_the_next_step_takes_it(kernel):
     kernel.run("count, total = jax.jit(lambda total: total + 1, donate_argnums=0), jax.numpy.zeros(())")
     report = kernel.profile("for _ in range(4):\n    tpumagic.log(total=(total := count(total)))\n    time.sleep(0.1)")
     assert report.series["total"].values == [1, 2, 3, 4]
+
+
+@pytest.mark.flaky(reruns=2)
+def test_a_c_call_that_holds_the_gil_is_not_counted_as_device_time(kernel):
+    kernel.run("step, state = build(optax.sgd(0.1))\nfloat(step(state, X[0])[1]['loss'])\nlog.true_idle()")
+    report = kernel.profile("""
+        for index, x in enumerate(X):
+            state, metrics = step(state, x)
+            if index % 20 == 10:
+                ctypes.PyDLL(None).usleep(200_000)
+            float(metrics["loss"])
+    """)
+    truth = kernel.value("log.true_idle()")
+    assert truth > 0.4
+    assert report.idle_fraction == approx(truth, abs=0.1)

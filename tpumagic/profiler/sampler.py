@@ -47,7 +47,7 @@ class Sampler:
                     self._look(now, now - previous)
                 finally:
                     resume_collection()
-            self._watcher.wake()
+            self._watcher.beat(now)
             previous, taken = now, taken + 1
 
     def stop(self) -> None:

@@ -13,6 +13,7 @@ from tpumagic.frameworks.common.shield import Shield
 MOST_PENDING, MOST_PENDING_READS = 4096, 65_536
 READS_AT_ONCE = 256
 LONG_JOB_SECONDS = 0.1
+STALL_SECONDS = 0.03
 _DROPPED_NOTE = "Some samples were dropped, because results came faster than they could be read."
 
 Task = tuple[float, Callable[..., object], tuple[Any, ...]]  # when it was submitted, a function and its arguments
@@ -30,7 +31,9 @@ class Watcher:
         self._do = shield.guard("read a value from the device", lambda _, job, arguments: job(*arguments))
         self._thread = threading.Thread(target=self._work, name="tpumagic-watcher", daemon=True)
         self._thread_id: int | None = None
-        self.woken_within_seconds = math.inf  # set by the thread that promises to call `wake` that often
+        self.woken_within_seconds = math.inf  # set by the thread that promises to call `beat` that often
+        self._last_beat = math.inf
+        self._last_stall = 0.0, 0.0
 
     def start(self) -> None:
         self._thread.start()
@@ -43,9 +46,22 @@ class Watcher:
             return
         self._jobs.append((submitted, job, arguments))
         if lasts_seconds <= self.woken_within_seconds:
-            self.wake()
+            self._wake()
 
-    def wake(self) -> None:
+    def beat(self, now: float) -> None:
+        if now - self._last_beat > STALL_SECONDS:
+            self._last_stall = self._last_beat, now
+        self._last_beat = now
+        self._wake()
+
+    def stalled_since(self, now: float) -> float | None:
+        """If no thread could run until just now, as during a full garbage collection, when that began."""
+        if now - (last_beat := self._last_beat) > STALL_SECONDS and self.woken_within_seconds < math.inf:
+            return last_beat
+        start, end = self._last_stall
+        return start if now - end < STALL_SECONDS / 2 else None
+
+    def _wake(self) -> None:
         if self._is_asleep and (self._jobs or self._reads_are_due):
             self._is_asleep = False
             self._bell.put(True)
@@ -63,7 +79,7 @@ class Watcher:
     def start_reads(self) -> None:
         if self._reads:
             self._reads_are_due = True
-            self.wake()
+            self._wake()
 
     def oldest_pending(self) -> float | None:
         """When the work now being waited for was submitted. Nothing after that is known yet."""

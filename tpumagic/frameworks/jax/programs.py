@@ -74,6 +74,7 @@ class Program:
         self._last_loss: weakref.ref[Any] | None = None
         self.calls = 0
         self.least_seconds = 0.0  # that a call has lately kept the device busy; 0 until one has been timed
+        self.last_seconds = math.inf
         inputs = [leaf for leaf in jax.tree.leaves((call.args, call.kwargs)) if hasattr(leaf, "shape")]
         flat = jax.tree_util.tree_leaves_with_path(result)
         self.paths = [tuple(map(_key, path)) for path, _ in flat]

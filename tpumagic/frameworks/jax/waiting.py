@@ -54,13 +54,16 @@ class Waiter:
             self._unwatched_since = start if array.is_deleted() else None
             return
         self._unwatched_since = None
-        finished = perf_counter()
-        lane.emit(Busy(start, finished))
-        if program:
-            # A call that was over before the wait began may have been any shorter.
-            was_missed = finished - began < UNTIMED_CALL_SECONDS
-            seconds = UNTIMED_CALL_SECONDS if was_missed else finished - max(submitted, self._last_end)
+        finished, running_from = perf_counter(), max(submitted, self._last_end)
+        stalled_since = self._watcher.stalled_since(finished)
+        if program and stalled_since:  # this stamp is late, so the call is taken to have been like the last one
+            finished = min(finished, max(stalled_since, running_from + program.last_seconds))
+        elif program:
+            was_missed = finished - began < UNTIMED_CALL_SECONDS  # over before the wait began, so perhaps any shorter
+            seconds = UNTIMED_CALL_SECONDS if was_missed else finished - running_from
             program.least_seconds = min(seconds, RECOVERY * program.least_seconds or seconds)
+            program.last_seconds = finished - running_from
+        lane.emit(Busy(start, finished))
         self._last_end = finished
 
 
