@@ -162,7 +162,8 @@ class JaxProbe(Probe):
     def _make_routine(self, call: hooks.Call, result: Any, program: Program, family: Family | None) -> None:
         rate = self._rates.get(program)
         self._routines.pop(id(call.function), None)
-        if program.calls > CALLS_TO_DECIDE and program.steps == 1 and not (rate and rate.needs_arrays):
+        is_plain = program.steps == 1 and not program.tell_traces_apart
+        if is_plain and program.calls > CALLS_TO_DECIDE and not (rate and rate.needs_arrays):
             routine = Routine(self.sink, self._waiter, self._counter, program, family, rate)
             if routine.learn_route(result):
                 self._routines[id(call.function)] = routine

@@ -70,7 +70,7 @@ class Program:
     def __init__(self, call: hooks.Call, result: Any, compiled: hooks.Compiled, caller: FrameType) -> None:
         self.compiled = compiled
         self.function: Any = None  # a reference that its keeper may set
-        self._result_index = _index_of_own_result(call.function)
+        self._result_path = _path_to_own_result(call.function)
         self._last_loss: weakref.ref[Any] | None = None
         self.calls = 0
         self.least_seconds = 0.0  # that a call has lately kept the device busy; 0 until one has been timed
@@ -118,7 +118,7 @@ class Program:
 
     def _loss_candidates(self, outputs: list[Any], in_state: set[int]) -> list[Output]:
         shapes = {self.replica_axes, (*self.replica_axes, self.steps)}
-        prefix = () if self._result_index is None else (self._result_index,)
+        prefix = self._result_path
         return [
             Output(i, path[len(prefix) :])
             for i, (path, leaf) in enumerate(zip(self.paths, outputs, strict=True))
@@ -186,11 +186,11 @@ def place(facts: Facts, devices: list[Any], is_spread: bool) -> None:
     facts.batch_unsharded = len(used) < len(devices)
 
 
-def _index_of_own_result(function: Any) -> int | None:
+def _path_to_own_result(function: Any) -> Path:
     """Flax NNX and Equinox compile a wrapper, which returns the user's result among things of its own."""
     if type(function).__module__.startswith("flax."):
-        return 2
-    return 1 if (getattr(function, "__module__", None) or "").startswith("equinox.") else None
+        return (2,)
+    return (1,) if (getattr(function, "__module__", None) or "").startswith("equinox.") else ()
 
 
 def _key(entry: Any) -> object:

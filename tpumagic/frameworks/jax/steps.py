@@ -55,7 +55,7 @@ class StepCounter:
         family.calls += 1
         family.last_call = self._calls
         family.runs = None if runs is None or family.runs is None else family.runs + runs
-        if len(self._families) == 1 and (family.feeds_back or not family.only_transforms_data):
+        if len(self._families) == 1 and not family.only_transforms_data:
             return family.updates, True
         leaders = self._leaders()
         updates = [leader.updates for leader in leaders]

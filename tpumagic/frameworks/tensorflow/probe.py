@@ -136,9 +136,8 @@ class TensorFlowProbe(Probe):
         program.routine_from_seconds = (program.quickest_seconds or 0) / 2 if is_plain else math.inf
 
     def _wait(self, run: _Run, compiled: bool, result: Any, readings: Readings, *rest: Any) -> None:
-        values = tf.nest.flatten(result)
-        scalars = readings.counter, *(values[loss.position] for loss in [run.program.loss] if loss)
-        tensors = [part for value in (*scalars, *values) for part in components(value)]
+        values = readings.counter, run.program.loss_in(result), *tf.nest.flatten(result)
+        tensors = [part for value in values for part in components(value)]
         readable = [t for t in tensors if isinstance(t, tf.Tensor) and t.dtype not in (tf.variant, tf.resource)]
         if readable:
             readable[0].numpy()

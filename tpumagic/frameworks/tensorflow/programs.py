@@ -49,7 +49,7 @@ class Program:
         outputs = hooks.with_paths(concrete.structured_outputs)
         candidates = [Output(i, path) for i, (path, value) in enumerate(outputs) if self._could_be_loss(value)]
         self.loss: LossOutput | None = choose_loss(candidates, self.name, caller) if has_gradients else None
-        self.returns_loss_alone = not tf.nest.is_nested(concrete.structured_outputs)
+        self._returns_one_value = not tf.nest.is_nested(concrete.structured_outputs)
         found = captures(function.python_function) if function else []
         means = (c for c in found if LOSS_NAME.search(c.label) and {"total", "count"} <= _fields(c.read()))
         self.loss_metric = next(means, None) if has_gradients and not self.loss else None
@@ -60,6 +60,12 @@ class Program:
         self.quickest_seconds: float | None = None
         self.runs_with_xla = function is not None and hooks.compiles_with_xla(function)
         self.routine_from_seconds = math.inf  # a call that takes longer is just like the ones before
+
+    def loss_in(self, result: Any) -> Any:
+        """None for a graph that returns no loss."""
+        if self.loss is None:
+            return None
+        return result if self._returns_one_value else tf.nest.flatten(result)[self.loss.position]
 
     def _could_be_loss(self, value: Any) -> bool:
         first = components(value)[0]

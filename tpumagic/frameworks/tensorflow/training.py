@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tpumagic.events import Points
 from tpumagic.frameworks.common.attachments import Attachments
@@ -58,7 +57,7 @@ class Training:
         if program is None or self._sink.loss_is_given or not wants_loss:
             return readings
         if program.loss:
-            return readings._replace(loss=tf.nest.flatten(result)[program.loss.position])
+            return readings._replace(loss=program.loss_in(result))
         if program.loss_metric:
             metric = program.loss_metric.read()
             return readings._replace(metric=(snapshot(metric.total.value), snapshot(metric.count.value)))
@@ -87,7 +86,7 @@ class Training:
         if rate:
             self._extend_rate(rate, lane, first, last, program, None)
         if program.loss and not self._sink.loss_is_given:
-            loss = result if program.returns_loss_alone else tf.nest.flatten(result)[program.loss.position]
+            loss = program.loss_in(result)
             self._sink.watcher.read_later(self._plot_returned_loss, lane, program, loss, last, batches)
         return True
 
