@@ -93,7 +93,7 @@ def timed_pairs(kernel, header, call="loop(steps)", pairs=PAIRS):
 
 def slow_down(framework):
     missed = False
-    with Kernel(env={"KERAS_BACKEND": "jax" if "jax" in framework else "tensorflow"}) as kernel:
+    with Kernel(env={"KERAS_BACKEND": "tensorflow" if "tensorflow" in framework else "jax"}) as kernel:
         kernel.run(PREPARE)
         for seconds, reads_loss, target in (STEP_SECONDS, True, 0.5), (SHORT_STEP_SECONDS, False, 2):
             steps = round(STEPS * STEP_SECONDS / seconds)

@@ -15,7 +15,7 @@ class ClockedLoop:
     def __init__(self, framework, step_seconds, reads_loss=True):
         self._reads_loss = reads_loss
         # PyTorch has no kernel that sleeps, and real arithmetic would fill both cores. So its loader waits instead.
-        self._wait_seconds = step_seconds if framework in ("torch_xla", *LIBRARY_LOOPS) else 0
+        self._wait_seconds = step_seconds if framework in ("torch_xla", "transformers", "lightning") else 0
         self._train, _ = (LOOPS | LIBRARY_LOOPS)[framework](step_seconds - self._wait_seconds)
         self._train(batches(5, 0), True)
 

@@ -114,6 +114,33 @@ def jax_loop(step_seconds):
     return train, log
 
 
+def nnx_loop(step_seconds):
+    """As Flax's tutorial writes it: the step returns nothing, and its loss goes into a metric."""
+    import optax
+    from flax import nnx
+
+    hold, log = jax_kernel()
+    model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(1e-3), wrt=nnx.Param)
+    metrics = nnx.MultiMetric(loss=nnx.metrics.Average("loss"))
+
+    @nnx.jit
+    def step(model, optimizer, metrics, x):
+        x = hold(x + model.bias[0], step_seconds)
+        loss, gradients = nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(model)
+        metrics.update(loss=loss)
+        optimizer.update(model, gradients)
+
+    def train(batches, wait):
+        for x in batches:
+            step(model, optimizer, metrics, x)
+            if wait:
+                float(metrics.compute()["loss"])
+        model.bias[...].block_until_ready()
+
+    return train, log
+
+
 def tensorflow_loop(step_seconds):
     import keras
     import tensorflow as tf
@@ -250,15 +277,27 @@ def transformers_loop(_):
         def get_train_dataloader(self):
             return torch.utils.data.DataLoader(self.train_dataset, None)
 
-    class StopAfterIt(TrainerCallback):
-        def on_epoch_end(self, args, state, control, **_):
-            control.should_training_stop = True
+    class StopAfter(TrainerCallback):
+        """Trainer would go on asking an exhausted loader for batches until it reached `max_steps`."""
+
+        has_run_out = False
+
+        def watch(self, batches):
+            for batch in batches:
+                yield batch
+            self.has_run_out = True
+            yield batch
+
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = self.has_run_out
 
     def train(batches, wait):
         options = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "optim": "sgd"}
         with tempfile.TemporaryDirectory() as folder:
             arguments = TrainingArguments(folder, max_steps=10**6, logging_steps=1 if wait else 500, **options)
-            trainer = OnePass(Model(64, 64), arguments, train_dataset=_as_dataset(batches), callbacks=[StopAfterIt()])
+            stop = StopAfter()
+            dataset = _as_dataset(stop.watch(batches))
+            trainer = OnePass(Model(64, 64), arguments, train_dataset=dataset, callbacks=[stop])
             trainer.remove_callback(PrinterCallback)
             trainer.train()
 
@@ -289,8 +328,8 @@ def lightning_loop(_):
     return train, None
 
 
-# These do no work of a known length, so they serve only to measure overhead.
-LIBRARY_LOOPS = {"transformers": transformers_loop, "lightning": lightning_loop}
+# These serve only to measure overhead.
+LIBRARY_LOOPS = {"nnx": nnx_loop, "transformers": transformers_loop, "lightning": lightning_loop}
 LOOPS = {
     "jax": jax_loop,
     "keras-jax": keras_loop,
