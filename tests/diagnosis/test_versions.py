@@ -24,6 +24,7 @@ def test_versions_come_from_metadata_and_import_nothing():
     [
         ({"torch": "2.9.0+cpu", "torch_xla": "2.8.0"}, {"torch": "2.8.1+cu128"}),
         ({"jax": "0.7.2", "jaxlib": "0.10.2"}, {"jax": "0.10.2"}),
+        ({"jax": "0.12.2", "flax": "0.12.12"}, {"jax": "0.12.1"}),
         ({"torch_xla": "2.8.0", "libtpu": "0.0.23"}, {"libtpu": "0.0.17"}),
         ({"tensorflow-tpu": "2.20.0", "libtpu": "0.0.53.3"}, {"libtpu": "0.0.21.1"}),
         ({"libtpu": "0.0.17", "python": "3.12.1"}, {"python": "3.11.7"}),

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.needs("jax", "optax", "flax")
 PRELUDE = """
     import functools, gc, time, weakref
     import jax, jax.numpy as jnp, numpy as np, optax
+    from flax.training.train_state import TrainState  # first: importing Flax can make JAX compile again
 
     rng = np.random.default_rng(0)
     X = rng.normal(size=(24, 32, 16)).astype("float32")
@@ -38,7 +39,6 @@ PRELUDE = """
         expected_losses.append(float(loss))
     expected_bytes = np.asarray(params["w"]).tobytes()
 
-    from flax.training.train_state import TrainState
     donating = jax.jit(make_step(tx), donate_argnums=(0, 1))
 
     def body(carry, batch):
@@ -251,6 +251,8 @@ def test_the_loss_is_told_from_other_scalars_and_a_guess_says_so(kernel):
     loop = RESET + "for x, y in batches:\n    params, state, *rest = two(params, state, x, y)"
     assert kernel.profile(loop).series["loss"].source.startswith("a guess")
     assert_followed(kernel, kernel.profile(loop, "--loss rest[1]"))
+    for expression in "dict(a=rest[1])['a']", 'dict(a=rest[1]).get("a")', "\"dict(a=rest[1])['a']\"":
+        assert_followed(kernel, kernel.profile(loop, f"--loss {expression}"))
     logged = kernel.profile(loop + "\n    tpumagic.log(loss=rest[1], half=rest[0])")
     assert_followed(kernel, logged)
     assert logged.series["half"].values == [0.5] * 24

@@ -16,6 +16,7 @@ from IPython.core.error import UsageError
 from tpumagic.errors import InvalidValue, TpumagicError, did_you_mean
 
 MAX_LINE_CHARACTERS = 10_000
+_QUOTES_IN_BRACKETS = re.compile(r"""[^'"]*[\[(]['"]""")  # as in out['loss'], where they are Python's
 
 
 class HelpShown(Exception):
@@ -92,7 +93,9 @@ class MagicParser(Arguments):
         try:
             # As in a shell, and unlike in shlex, only a # that begins a word begins a comment.
             while line[stream.tell() :].lstrip()[:1] not in ("", "#"):
-                words.append(next(lexer))
+                start, word = stream.tell(), next(lexer)
+                typed = line[start : stream.tell()].strip()
+                words.append(typed if _QUOTES_IN_BRACKETS.match(typed) else word)
         except ValueError as problem:
             self.error(f"cannot read {line!r}: {problem}")
         options: argparse.Namespace = self.parse_args(words)

@@ -1,4 +1,4 @@
-"""JAX's private hooks, each named here and nowhere else. Checked with jax 0.7.2 and 0.10.2."""
+"""JAX's private hooks, each named here and nowhere else. Checked with jax 0.7.2, 0.10.2 and 0.12.1."""
 
 from collections.abc import Callable
 from itertools import islice

@@ -1,4 +1,4 @@
-"""The state of JAX's runtime. Private hook checked on jax 0.7.2 and 0.10.2."""
+"""The state of JAX's runtime. Private hook checked on jax 0.7.2, 0.10.2 and 0.12.1."""
 
 import jax
 from jax._src import xla_bridge

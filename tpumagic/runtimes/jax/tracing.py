@@ -1,6 +1,6 @@
 """Recording a trace with JAX's profiler.
 
-Private, checked in jax 0.7.2 and 0.10.2: `jax._src.profiler`'s `_profile_state` and `_profiler.ProfilerSession`.
+Private, checked in jax 0.7.2, 0.10.2 and 0.12.1: `jax._src.profiler`'s `_profile_state` and `_profiler.ProfilerSession`.
 """
 
 import sys
@@ -13,6 +13,8 @@ from types import SimpleNamespace
 from jax._src import profiler
 
 from tpumagic.probing.trace_session import StopTrace, giving_way
+
+_SESSION_NAMES = ("profile_session", "session")  # the second from jax 0.12
 
 
 @contextmanager
@@ -37,7 +39,7 @@ def start(folder: Path) -> StopTrace | None:
     options = profiler.ProfileOptions()
     options.python_tracer_level = 0
     with profiler._profile_state.lock, _tensorflow_hidden():
-        if profiler._profile_state.profile_session is not None:
+        if any(getattr(profiler._profile_state, name, None) for name in _SESSION_NAMES):
             return None
         session = profiler._profiler.ProfilerSession(options)
         export = _tensorflow_hidden()(lambda: session.stop_and_export(str(folder)))

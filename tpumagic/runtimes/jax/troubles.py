@@ -16,6 +16,13 @@ CLASHES = (
         lambda jax, libtpu: jax[:3] == (0, 7, 2) and libtpu < (0, 0, 23),
         breaks_setup=False,
     ),
+    Clash(
+        ("jax", "flax"),
+        "importing flax.nnx fails, as it needs a name that this JAX has dropped. Upgrade flax, or install jax==0.12.1.",
+        lambda jax, flax: jax[:3] >= (0, 12, 2) and flax[:3] <= (0, 12, 12),
+        needs_chips=False,
+        breaks_setup=False,
+    ),
 )
 
 _INDIVISIBLE = (
