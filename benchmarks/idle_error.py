@@ -21,7 +21,7 @@ from known_work import LOOPS, batches, tensorflow_range_loop
 from real_kernel import QUIET_CPU, codes
 
 import tpumagic
-from tpumagic.profiler.traces import read_trace
+from tpumagic.profiler.recording import report_from_trace
 from tpumagic.runtimes.torch_xla.description import TORCH_XLA
 
 RUN_SECONDS, LONG_SECONDS, SHORT_SECONDS = 2.0, 0.02, 0.002
@@ -71,7 +71,7 @@ def profiled(train, log, case):
         if log:
             return run.report, 1 - log.busy_seconds.value / (end - log.first_start.value)
         stop_trace()
-        return run.report, read_trace(folder).idle_fraction
+        return run.report, report_from_trace(Path(folder)).idle_fraction
 
 
 def measure(framework):

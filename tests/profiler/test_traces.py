@@ -8,7 +8,7 @@ import pytest
 
 from tpumagic.errors import InvalidValue
 from tpumagic.profiler.recording import report_from_trace
-from tpumagic.profiler.traces import MAX_TRACE_BYTES, read_trace
+from tpumagic.profiler.traces import MAX_TRACE_BYTES
 from tpumagic.report import OpCost
 
 OPS = ["%fusion.1 = f32[8] fusion(%a)", "%dot.2 = f32[8] dot(%a, %b)", "%loop.3 = (f32[8]) while(%t)", "%copy-start.4"]
@@ -53,10 +53,10 @@ def test_a_tpu_trace_becomes_a_report(tpu_trace):
 
 @pytest.mark.needs("jax")
 def test_the_xprof_command_lays_out_a_bare_file_and_keeps_its_name_text(tpu_trace, tmp_path):
-    preparation, _, opening = read_trace(tpu_trace).xprof_command.rpartition(" && ")
+    preparation, _, opening = report_from_trace(tpu_trace).trace.xprof_command.rpartition(" && ")
     subprocess.run(preparation, shell=True, check=True, cwd=tmp_path)
 
-    copy = read_trace(tmp_path / shlex.split(opening)[-1])
+    copy = report_from_trace(tmp_path / shlex.split(opening)[-1]).trace
 
     assert Path(copy.path).name == tpu_trace.name
     assert shlex.split(copy.xprof_command) == ["xprof", "--logdir", str(tmp_path / "xprof-logs")]
@@ -74,19 +74,19 @@ def test_damaged_and_foreign_files_are_refused(tpu_trace, tmp_path, kind):
     (tmp_path / "bad.xplane.pb").write_bytes(contents[kind])
 
     with pytest.raises(InvalidValue, match=r"bad\.xplane\.pb is damaged, or is not an XPlane profile"):
-        read_trace(tmp_path)
+        report_from_trace(tmp_path)
 
 
 def test_what_cannot_be_read_is_refused_with_a_way_out(tmp_path):
     file = tmp_path / "a.xplane.pb"
     with pytest.raises(InvalidValue, match=r"no trace at .*a\.xplane\.pb"):
-        read_trace(file)
+        report_from_trace(file)
     with pytest.raises(InvalidValue, match=r"holds no \.xplane\.pb"):
-        read_trace(tmp_path)
+        report_from_trace(tmp_path)
     file.touch()
     os.truncate(file, MAX_TRACE_BYTES + 1)
     with pytest.raises(InvalidValue, match=r"536,870,913 bytes, and the limit is 536,870,912.*xprof"):
-        read_trace(file)
+        report_from_trace(file)
 
 
 WORKLOADS = {
@@ -145,8 +145,9 @@ def test_a_recorded_trace_holds_the_steps_and_gives_way_to_the_users_profiler(ke
         window = time.perf_counter() - began
         stopper = threading.Thread(target=stop)
         stopper.start(); stopper.join()
-        from tpumagic.profiler.traces import read_trace
-        summary = read_trace("ours")
+        from pathlib import Path
+        from tpumagic.profiler.recording import report_from_trace
+        summary = report_from_trace(Path("ours")).trace
         assert not {{"jax", "tensorflow"}} & set(sys.modules) - modules
     """)
     window, slept, measured_window = kernel.value("[window, slept, summary.window_seconds]")

@@ -19,13 +19,8 @@ FEWEST_LOSSES_IN_A_MEDIAN = 5  # or one hard batch would look like a rise
 def lr_unfinished(record: Record) -> Finding | None:
     report, plan, schedule = record.report, record.facts.plan, record.schedule
     is_over = report.status == "finished"
-    last_step = (
-        plan.total_steps
-        if plan.source == "asked" and plan.total_steps
-        else record.steps
-        if is_over
-        else report.total_steps
-    )
+    told_steps = plan.total_steps if plan.source == "asked" else None
+    last_step = told_steps or (record.steps if is_over else report.total_steps)
     if not schedule or not last_step or (steps := last_step - schedule.first_step + 1) < FEWEST_PLANNED_STEPS:
         return None
     warm_up = schedule.peak_step - schedule.first_step + 1
@@ -44,10 +39,8 @@ def lr_unfinished(record: Record) -> Finding | None:
     message = (
         f"{run}, but the learning rate's {lasts}, so it never {'reaches its peak' if steps < warm_up else 'decays'}."
     )
-    cure, cause = (
-        record.fix("lr-unfinished", change="Divide", factor=f"{factor:.2g}"),
-        _stretched_by(record, factor, length is not None),
-    )
+    cure = record.fix("lr-unfinished", change="Divide", factor=f"{factor:.2g}")
+    cause = _stretched_by(record, factor, length is not None)
     if (pace := schedule.steps_per_advance) >= 2 and factor > pace * (1 - CAUSE_TOLERANCE):
         cause, cure = f" The scheduler is advanced only once in {pace:,.0f} steps.", record.fix("lr-advanced-rarely")
     return Finding(

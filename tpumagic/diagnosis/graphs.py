@@ -53,10 +53,7 @@ def slow_compile(record: Record) -> Finding | None:
         return None
     if not whole_seconds and report.status == "running":
         return None
-    message, cures = (
-        f"Compiling took {span(seconds)}, {share:.0%} of the {'job' if whole_seconds else 'run so far'}.",
-        [],
-    )
+    message = f"Compiling took {span(seconds)}, {share:.0%} of the {'job' if whole_seconds else 'run so far'}."
     if bulk.operations:
         message += f" The program has {bulk.operations:,} operations"
         message += (
@@ -64,8 +61,7 @@ def slow_compile(record: Record) -> Finding | None:
             if is_unrolled
             else "."
         )
-    if is_unrolled:
-        cures.append(record.fix("unrolled"))
+    cures = [record.fix("unrolled")] if is_unrolled else []
     cures.append(
         "The compilation cache is on, so the next run of the same shapes is spared this."
         if bulk.is_cached

@@ -106,9 +106,8 @@ def host_sync(record: Record) -> Finding | None:
     shares, reruns = regular(record, "sync"), record.facts.reruns
     wasted_seconds = reruns.seconds if reruns.steps >= max(FEWEST_STEPS, record.steps / 4) else 0.0
     seconds, site = total(shares) + wasted_seconds, costliest(shares)
-    if not (severity := severity_of(record, seconds, WARNING_SHARE)) or seconds < PER_CALL_FLOOR_SECONDS * turns_of(
-        record
-    ):
+    severity = severity_of(record, seconds, WARNING_SHARE)
+    if not severity or seconds < PER_CALL_FLOOR_SECONDS * turns_of(record):
         return None
     if any(total(regular(record, cause)) > 1.5 * seconds for cause in ("input", "host")):
         severity = "note"  # the host is slower than the device anyway, and curing that cures this
@@ -141,15 +140,14 @@ def dispatch_bound(record: Record) -> Finding | None:
     already_fused = facts.steps.per_call >= FUSED_STEPS_PER_CALL
     # Calls too short to time leave the range wide open. Yet they never queue, so Python sets the pace.
     sure_share = 1.0 if record.report.breakdown["busy"] < UNTIMED_CALL_SECONDS * record.calls else None
-    if not (
-        severity := severity_of(record, seconds, math.inf if already_fused else DISPATCH_WARNING_SHARE, sure_share)
-    ):
+    severity = severity_of(record, seconds, math.inf if already_fused else DISPATCH_WARNING_SHARE, sure_share)
+    if not severity:
         return _long_framework_pauses(record)
     site = facts.steps.site or costliest(shares)
     busy_seconds = record.report.breakdown["busy"]
     needed = facts.steps.per_call * seconds / max(TARGET_DISPATCH_SHARE * busy_seconds, 1e-9)
     steps = min(2 ** math.ceil(math.log2(max(needed, FUSED_STEPS_PER_CALL))), MOST_STEPS_PER_CALL)
-    if facts.plan.epochs_done and record.steps:  # a call cannot run past the end of an epoch in one call
+    if facts.plan.epochs_done and record.steps:  # a call cannot run past the end of an epoch
         steps = min(steps, max(2, record.steps // facts.plan.epochs_done))
     values = _larger_batch(record) | {"steps": steps, "steps_to_try": f"1,{steps},{4 * steps}"}
     can_fuse = bool(record.steps and record.trainer and record.trainer.plain_loop_of) and facts.steps.per_call == 1
@@ -170,13 +168,9 @@ def not_compiled(record: Record) -> Finding | None:
     seconds, site = total(shares), facts.steps.site or costliest(shares)
     ops = facts.calls.single_ops // max(turns or record.calls, 1)
     is_known = facts.loop.runs_op_by_op and turns >= FEWEST_STEPS
-    severity = (
-        "warning"
-        if is_known
-        else severity_of(record, seconds, WARNING_SHARE, 1.0)
-        if ops >= FEWEST_SINGLE_OPS
-        else None
-    )
+    if not is_known and ops < FEWEST_SINGLE_OPS:
+        return None
+    severity = "warning" if is_known else severity_of(record, seconds, WARNING_SHARE, 1.0)
     if not (severity and (cure := record.fix("not-compiled"))):
         return None
     whole = is_known or not record.calls

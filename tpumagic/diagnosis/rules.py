@@ -100,8 +100,7 @@ def ranked(findings: Iterable[Finding], ignore: Collection[str] = ()) -> list[Fi
     """Errors, warnings, then notes. Among warnings, what spoils the run comes before what only costs it time."""
 
     def rank(finding: Finding) -> tuple[int, float]:
-        return _SEVERITIES.index(finding.severity), 0 if finding.severity == "error" else -(
-            finding.seconds_lost or math.inf
-        )
+        seconds = 0 if finding.severity == "error" else finding.seconds_lost or math.inf
+        return _SEVERITIES.index(finding.severity), -seconds
 
     return sorted((finding for finding in findings if finding.code not in ignore), key=rank)

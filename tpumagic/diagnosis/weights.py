@@ -1,6 +1,7 @@
 """Weights that do not train, and copies of a weight that drift apart."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 from tpumagic.adapters import RUNTIMES
@@ -91,21 +92,16 @@ def workers_diverge(parts: dict[str, Report]) -> Finding | None:
         ]
         if len(steps) < 2:
             continue
-        (start, end), (its_start, its_end) = (
-            [r.weight_samples[s] for s in (steps[0], steps[-1])] for r in (first, other)
-        )
-        change, its_change = (
-            [b - a for a, b in zip(*pair, strict=True)] for pair in ((start, end), (its_start, its_end))
-        )
+        start, its_start = first.weight_samples[steps[0]], other.weight_samples[steps[0]]
+        change = list(map(operator.sub, first.weight_samples[steps[-1]], start))
+        its_change = list(map(operator.sub, other.weight_samples[steps[-1]], its_start))
         began_alike = math.dist(start, its_start) <= ALIKE_DISTANCE * math.hypot(*start)
         changed_alike = math.dist(change, its_change) <= SAME_CHANGE * math.hypot(*change)
         if began_alike == changed_alike or not any(change):
             continue
         if began_alike:
-            key, why = (
-                "replicas-diverge",
-                "The gradients are not all-reduced, so each worker trains a model of its own.",
-            )
+            key = "replicas-diverge"
+            why = "The gradients are not all-reduced, so each worker trains a model of its own."
         else:
             key, why = "replicas-start-apart", "They get the same updates, but began from different random weights."
         runtime = next((each for each in RUNTIMES if (first.environment.framework or "").endswith(each.title)), None)

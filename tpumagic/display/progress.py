@@ -1,6 +1,5 @@
 """One line that shows long work going on: rewritten in a notebook, and repeated now and then in a log."""
 
-import contextvars
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from time import monotonic
 from tpumagic.display import frontend
 from tpumagic.display.outlets import Slot
 from tpumagic.display.wording import label, printable
+from tpumagic.probing.threads import cell_thread
 
 _LOG_GAP_SECONDS = 30
 _TICK_SECONDS = 1
@@ -59,8 +59,7 @@ def showing_progress(task: str) -> Iterator[None]:
             line.show()
             ended.wait(_TICK_SECONDS)
 
-    # ipykernel 7 finds the cell through the context.
-    ticker = threading.Thread(target=contextvars.copy_context().run, args=[tick], name="tpumagic-progress", daemon=True)
+    ticker = cell_thread("progress", tick)
     with closing(line):
         ticker.start()
         try:

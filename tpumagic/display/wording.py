@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from tpumagic.report import CAUSES, DeviceUse, Finding, HostUse, IdleRange, LineCost, Report
+from tpumagic.report import DeviceUse, Finding, HostUse, IdleRange, LineCost, Report
+from tpumagic.report.model import breakdown_of
 
 UNKNOWN = "unknown"
 UNAVAILABLE = "unavailable"
@@ -182,7 +183,7 @@ def cause_name(cause: str) -> str:
 def time_spent(report: Report) -> dict[str, float]:
     """The causes large enough to be worth a mention."""
     least_seconds = max(report.wall_seconds / 1000, 0)
-    in_order = dict.fromkeys(CAUSES, 0.0) | report.breakdown
+    in_order = breakdown_of() | report.breakdown
     return {cause: seconds for cause, seconds in in_order.items() if seconds > least_seconds}
 
 

@@ -4,11 +4,11 @@ import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from tpumagic.probing.notes import weakly
-from tpumagic.probing.source import is_user_file
+from tpumagic.probing.source import is_library_module, is_user_file
 
 MOST_FUNCTIONS = 64
 
@@ -77,8 +77,7 @@ def _walk(roots: tuple[Any, ...]) -> Iterator[tuple[FunctionType, list[Capture]]
 
 
 def _is_in_a_library(capture: Capture, function: FunctionType) -> bool:
-    root = function.__globals__.get(capture.label.partition(".")[0])
-    return isinstance(root, ModuleType) and not is_user_file(vars(root).get("__file__") or "<frozen ")
+    return is_library_module(function.__globals__.get(capture.label.partition(".")[0]))
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

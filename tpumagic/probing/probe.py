@@ -3,9 +3,24 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, Protocol
 
-from tpumagic.events import Activity, Calls, Done, Event, Memory, Placement, Plan, Points, Site, Source, Steps, Work
+from tpumagic.events import (
+    Activity,
+    Busy,
+    Calls,
+    Done,
+    Event,
+    Memory,
+    Placement,
+    Plan,
+    Points,
+    Site,
+    Source,
+    Steps,
+    Work,
+)
 from tpumagic.probing.rates import Rates, Rule
 from tpumagic.probing.shield import Shield
 from tpumagic.probing.stacks import Stack, StackReader
@@ -60,6 +75,11 @@ class Lane:
         self._batches += batches
         self._inferred_examples += examples or 0
 
+    def mark_host_work(self) -> None:
+        """Only samples show work that runs on the host, and they may miss a small step."""
+        if self.placement.runs_on_host:
+            self.emit(Busy(now := perf_counter(), now))
+
     def work(self) -> Work:
         return Work(self.steps or 0, self.trained_examples, self._batches, self._inferred_examples)
 
@@ -97,6 +117,8 @@ class Sink(Protocol):
         """The calling thread's lane."""
 
     def lanes(self) -> list[Lane]: ...
+
+    def runtime_of(self, lane: Lane) -> "RuntimeProbe | None": ...
 
     def when_imported(self, package: str, then: Callable[[], None]) -> None:
         """Have `then` called now, or once the cell has imported `package`."""

@@ -5,11 +5,11 @@ import functools
 import math
 import sys
 from numbers import Number
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 from tpumagic.probing.captures import Capture, closure, member, reads
-from tpumagic.probing.source import is_user_file
+from tpumagic.probing.source import is_library_module, is_user_file
 
 MOST_VALUES = 5000
 _BUILTINS = "abs bool divmod enumerate float int isinstance len max min pow range reversed round sorted sum tuple zip"
@@ -66,7 +66,7 @@ def _read_by(function: FunctionType, owner: Any, schedule_modules: tuple[str, ..
         module = closure(function).get(root, function.__globals__.get(root))
         if module is math or getattr(value, "__self__", None) is math:
             continue
-        if isinstance(module, ModuleType) and not is_user_file(vars(module).get("__file__") or "<frozen "):
+        if is_library_module(module):
             is_schedule = (getattr(value, "__module__", None) or "").startswith(schedule_modules)
             if not (is_schedule or (last in _MATH.split() and "random" not in capture.label)):
                 return None

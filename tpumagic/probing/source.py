@@ -7,8 +7,8 @@ import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import Any, TypeGuard
 
 from tpumagic.probing.garbage import collection_paused
 
@@ -21,6 +21,10 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
     return not filename.startswith(_LIBRARY_FOLDERS) and not any(mark in filename for mark in _LIBRARY_MARKS)
+
+
+def is_library_module(value: object) -> TypeGuard[ModuleType]:
+    return isinstance(value, ModuleType) and not is_user_file(vars(value).get("__file__") or "<frozen ")
 
 
 def is_our_file(filename: str) -> bool:

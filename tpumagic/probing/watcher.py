@@ -16,7 +16,7 @@ LONG_JOB_SECONDS = 0.1
 STALL_SECONDS = 0.001  # a sampler that is later than this was kept from running
 DROPPED_NOTE = "Some samples were dropped, because results came faster than they could be read."
 
-Task = tuple[float, Callable[..., object], tuple[Any, ...]]  # when it was put, a function and its arguments
+Job = tuple[float, Callable[..., object], tuple[Any, ...]]  # when it was put, a function and its arguments
 
 
 class Beat(NamedTuple):
@@ -34,8 +34,8 @@ class Watcher:
 
     def __init__(self, shield: Shield) -> None:
         self._shield = shield
-        self._jobs: deque[Task] = deque()
-        self._reads: deque[Task] = deque()
+        self._jobs: deque[Job] = deque()
+        self._reads: deque[Job] = deque()
         self._bell: SimpleQueue[bool] = SimpleQueue()  # False ends the thread
         self._is_asleep = self._reads_are_due = self._abandoned = False
         self._do = shield.guard("read a value from the device", lambda _, job, arguments: job(*arguments))

@@ -45,7 +45,7 @@ class Assembly:
         with session.collector.lock:
             (recorder,) = session.collector.recorders.values()
             record = recorder.record(base, now, chip, whole)
-        parts = session.shield.guard("read the workers' reports", workers.reports)() or {}
+        parts = workers.reports()
         if record.steps:
             if any(part.steps for part in parts.values()):
                 session.shield.note("Child processes trained too. Only this process's own training is shown.")
@@ -77,7 +77,7 @@ class Assembly:
         )
 
     def is_stalled(self) -> bool:
-        parts = self._session.shield.guard("read the workers' reports", self._workers.reports)() or {}
+        parts = self._workers.reports()
         own = (recorder.stall for recorder in self._session.collector.recorders.values())
         return any(own) or any(part.stall for part in parts.values())
 

@@ -46,7 +46,7 @@ class Collector:
                 guard(f"read {name}'s measurements", probe.poll)(final)
             for recorder in self.recorders.values():
                 lane = recorder.lane
-                runtime = self._sink.runtimes.get(lane.placement.runtime or "")
+                runtime = self._sink.runtime_of(lane)
                 busy_since = runtime.busy_since(lane) if runtime else None
                 guard("work out the learning rate", lane.rates.poll)(lane.emit, final)
                 if final or now >= self._next_memory_time:
@@ -63,7 +63,7 @@ class Collector:
             self._measure_memory(lane)
 
     def _look_at_memory(self, lane: Lane) -> None:
-        started, runtime = perf_counter(), self._sink.runtimes.get(lane.placement.runtime or "")
+        started, runtime = perf_counter(), self._sink.runtime_of(lane)
         if memory := runtime and runtime.memory(lane):
             lane.emit(memory)
         elif lane.placement.kind == "CPU":

@@ -92,18 +92,13 @@ def _with_doubt(phase: Phase, idle: float | None, idle_range: IdleRange | None) 
 def _idle_range(summary: Summary, launch_seconds: float) -> IdleRange | None:
     if summary.idle_fraction is None:
         return None
-    steady_seconds = summary.wall_seconds - summary.breakdown["startup"]
     less_seconds = summary.doubt.less_seconds + summary.stretches * launch_seconds
-    below, above = summary.doubt.more_seconds / steady_seconds, less_seconds / steady_seconds
+    below, above = summary.doubt.more_seconds / summary.steady_seconds, less_seconds / summary.steady_seconds
     return IdleRange.around(summary.idle_fraction, below, above)
 
 
 def _mxu_fraction(record: Record, flops: float | None, summary: Summary) -> float | None:
-    chip, placement, steady_seconds = (
-        record.chip,
-        record.facts.placement,
-        summary.wall_seconds - summary.breakdown["startup"],
-    )
+    chip, placement, steady_seconds = record.chip, record.facts.placement, summary.steady_seconds
     if not (flops and chip and placement.kind == "TPU" and record.steps and steady_seconds > 0):
         return None
     devices = placement.available if placement.batch_unsharded else placement.used

@@ -5,21 +5,20 @@ It is raised at the next turn of a loop, when the result is in the user's variab
 
 import dis
 import math
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from time import perf_counter
 from types import FrameType
 from typing import Any
 
 from tpumagic.probing.shield import Shield
+from tpumagic.probing.source import is_our_file
 from tpumagic.profiler.tracing import listen, stop_listening
 
 RESEND_SECONDS = 0.1
 LONGEST_HOLD_SECONDS = 1.0  # our code may be waiting for a device that never answers
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
 # Whatever these functions of ours call is our work too. Other functions of ours may be calling the user's code.
 _WHOLLY_OURS = ("guarded", "__enter__", "__exit__")
 
@@ -103,4 +102,4 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+    return is_our_file(frame.f_code.co_filename)

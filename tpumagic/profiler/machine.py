@@ -7,7 +7,8 @@ from tpumagic.hardware.counters import CounterPoller
 from tpumagic.hardware.host import Host, detect_host
 from tpumagic.hardware.host_use import HostMeter
 from tpumagic.probing.shield import Shield
-from tpumagic.report import CAUSES, DeviceUse, Environment, Report
+from tpumagic.report import DeviceUse, Environment, Report
+from tpumagic.report.model import breakdown_of
 
 # The counters average over 5 s, so they say little about a shorter run or a smaller difference.
 FEWEST_COMPARED_SECONDS, DISAGREEMENT = 15.0, 0.15
@@ -54,7 +55,7 @@ class Machine:
         wall_seconds = report.wall_seconds
         if report.idle_fraction is None and report.environment.framework is None:
             busy_seconds = duty * wall_seconds
-            breakdown = dict.fromkeys(CAUSES, 0.0) | {"busy": busy_seconds, "unexplained": wall_seconds - busy_seconds}
+            breakdown = breakdown_of(busy=busy_seconds, unexplained=wall_seconds - busy_seconds)
             return replace(report, idle_fraction=1 - duty, idle_source="counters", breakdown=breakdown, lines=[])
         # The counters know nothing of start-up, so they are held against the whole run.
         estimate = report.breakdown["busy"] / wall_seconds if wall_seconds >= FEWEST_COMPARED_SECONDS else duty

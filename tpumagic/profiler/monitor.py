@@ -1,6 +1,5 @@
 """The device panel alone, staying live across cells. It starts no runtime, so the TPU stays free."""
 
-import contextvars
 import os
 import sys
 import threading
@@ -15,7 +14,9 @@ from tpumagic.display.panel import DevicePanel
 from tpumagic.hardware.chips import local_chips
 from tpumagic.hardware.counters import CounterPoller, mean_of_used
 from tpumagic.hardware.host_use import HostMeter
-from tpumagic.report import CAUSES, DeviceUse, Environment, Report, TimeSeries
+from tpumagic.probing.threads import cell_thread
+from tpumagic.report import DeviceUse, Environment, Report, TimeSeries
+from tpumagic.report.model import breakdown_of
 
 _TICK_SECONDS = 0.25
 _SAMPLE_SECONDS = 1.0
@@ -37,10 +38,7 @@ class Monitor:
         self._stopping = threading.Event()
         self._counters.start()
         self._report = self._sample()
-        # In the opening cell's context, so that the frames go to that cell and not to whichever runs later.
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._watch,), name="tpumagic-monitor", daemon=True
-        )
+        self._thread = cell_thread("monitor", self._watch)
         self._thread.start()
 
     @property
@@ -91,7 +89,7 @@ class Monitor:
             name="monitor",
             status="running",
             wall_seconds=seconds,
-            breakdown={**dict.fromkeys(CAUSES, 0.0), "unexplained": seconds},
+            breakdown=breakdown_of(unexplained=seconds),
             devices_available=self._chips.devices if self._chips else None,
             devices=devices,
             device_use=self._use,

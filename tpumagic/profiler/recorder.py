@@ -1,6 +1,7 @@
 """Folds one lane's events into totals of bounded size, and turns those into a record."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from tpumagic.adapters import RUNTIMES, TRAINERS
@@ -80,6 +81,7 @@ class Recorder:
         self.stall: Stall | None = None
         self._facts = Facts()
         self._busy_since: float | None = None
+        self.listener: Callable[[Event], None] | None = None
         self.saw_nan = False
         self.last_work: float | None = None
 
@@ -109,6 +111,8 @@ class Recorder:
             self._timeline.add(sample._replace(time=time - seconds / 2))
 
     def add(self, event: Event) -> None:
+        if self.listener:
+            self.listener(event)
         if isinstance(event, Busy | Finished):
             self._timeline.add(event)
             self.last_work = max(self.last_work or 0.0, event.end if isinstance(event, Busy) else event.earliest)
@@ -168,11 +172,8 @@ class Recorder:
             found.count += 1
             found.seconds += event.end - event.start
             found.steps += event.step != found.last_step or not event.step
-            found.last_step, found.site, found.change = (
-                event.step,
-                event.site or found.site,
-                event.change or found.change,
-            )
+            found.last_step = event.step
+            found.site, found.change = event.site or found.site, event.change or found.change
 
     def record(self, base: Report, now: float, chip: Chip | None, whole: bool = False) -> Record:
         """`base` with this lane's figures filled in. Unless its status is "running", the lane is closed at `now`."""

@@ -9,7 +9,8 @@ from tpumagic.diagnosis.transfers import transfer_bound
 from tpumagic.hardware.chips import chip_in_trace
 from tpumagic.profiler.layers import layer_notes, layers_of
 from tpumagic.profiler.traces import find_trace, measure_trace, summarise
-from tpumagic.report import CAUSES, Environment, Report, TimeSeries
+from tpumagic.report import Environment, Report, TimeSeries
+from tpumagic.report.model import breakdown_of
 
 
 def report_from_trace(path: Path) -> Report:
@@ -22,11 +23,7 @@ def report_from_trace(path: Path) -> Report:
         name=file.name.removesuffix(".xplane.pb"),
         status="finished",
         wall_seconds=measured.window_seconds,
-        breakdown={
-            **dict.fromkeys(CAUSES, 0.0),
-            "busy": measured.busy_seconds,
-            "unexplained": measured.window_seconds - measured.busy_seconds,
-        },
+        breakdown=breakdown_of(busy=measured.busy_seconds, unexplained=measured.window_seconds - measured.busy_seconds),
         started_at=started.isoformat(timespec="seconds") if started else None,
         idle_fraction=trace.idle_fraction,
         idle_source="trace" if trace.devices else None,

@@ -30,13 +30,16 @@ from tpumagic.profiler.stopping import Stopper, StopRun
 from tpumagic.profiler.trace_window import TraceWindow
 from tpumagic.profiler.trial import Trial
 from tpumagic.profiler.workers import Ending, Workers
-from tpumagic.report import CAUSES, Report
+from tpumagic.report import Report
+from tpumagic.report.model import breakdown_of
 
 STALL_LOOK_SECONDS = 1.0
 
 
 class Run:
     """A context manager. Once it has ended, `report` holds what it measured."""
+
+    _is_a_rehearsal = False  # if so, the files that it wrote over are put back even when it ends by itself
 
     def __init__(self, settings: Options) -> None:
         self._options = settings
@@ -84,7 +87,7 @@ class Run:
         self._saver = settings.save and Saver(settings.save, session.shield)
         self._machine = machine = Machine(session.shield)
         started_at = datetime.now(UTC).isoformat(timespec="seconds")
-        base = Report(name, "running", 0.0, dict.fromkeys(CAUSES, 0.0), started_at, environment=machine.environment)
+        base = Report(name, "running", 0.0, breakdown_of(), started_at, environment=machine.environment)
         self._trace = TraceWindow(name, session.shield) if settings.trace else None
         self._process = os.getpid()
         session.on_step = guard("show the panel or record a trace", self._on_step)
@@ -133,10 +136,8 @@ class Run:
         session, guard = self._session, self._session.shield.guard
         if session.stopper.note:
             session.shield.note(session.stopper.note)
-        interrupt, was_cut_short = (
-            None,
-            error is not None or (session.stopper.was_armed and not session.stopper.goes_on),
-        )
+        interrupt = None
+        was_cut_short = error is not None or (session.stopper.was_armed and not session.stopper.goes_on)
         try:
             end = session.finish(wait_for_device=error is None or isinstance(error, StopRun))
         except KeyboardInterrupt as caught:  # while waiting for the device; the report is still owed
@@ -149,9 +150,8 @@ class Run:
             self._machine.stop()
             endings = guard("tell how the child processes ended", self._endings)() or []
             if self._trial:
-                in_workers = (guard("read the workers' reports", self._workers.reports)() or {}).values()
-                was_cut_short |= any(report.status == "stopped" for report in in_workers)
-                was_cut_short |= any(ending.was_cut_short for ending in endings)
+                was_cut_short |= any(report.status == "stopped" for report in self._workers.reports().values())
+                was_cut_short |= self._is_a_rehearsal or any(ending.was_cut_short for ending in endings)
                 guard("put back the files that the run wrote over", self._trial.end)(was_cut_short)
             if self._trace:
                 guard("record a trace", self._trace.close)()

@@ -1,6 +1,5 @@
 """What the probes of a run report to, from when they attach to when every patch is undone."""
 
-import contextvars
 import sys
 import threading
 from collections.abc import Callable
@@ -9,11 +8,12 @@ from numbers import Real
 from time import perf_counter
 from typing import Any
 
-from tpumagic.events import Busy, Points
+from tpumagic.events import Points
 from tpumagic.probing.imports import after_import
 from tpumagic.probing.probe import Lane, Probe, RuntimeProbe
 from tpumagic.probing.shield import Shield
 from tpumagic.probing.stacks import StackReader
+from tpumagic.probing.threads import cell_thread
 from tpumagic.probing.watcher import Watcher
 from tpumagic.profiler.collector import Collector
 from tpumagic.profiler.options import Options
@@ -102,6 +102,9 @@ class Session:
     def lanes(self) -> list[Lane]:
         return self._lanes
 
+    def runtime_of(self, lane: Lane) -> RuntimeProbe | None:
+        return self.runtimes.get(lane.placement.runtime or "")
+
     def _start_threads(self) -> None:
         interval = sys.getswitchinterval()
         sys.setswitchinterval(min(interval, SWITCH_INTERVAL_SECONDS))
@@ -113,10 +116,7 @@ class Session:
             ("sampler", self.shield.guard("sample the cell", self._sampler.run)),
             ("collector", partial(self.collector.run, self._tick)),
         ):
-            # ipykernel 7 finds a thread's cell through its context.
-            thread = threading.Thread(
-                target=contextvars.copy_context().run, args=(work,), name=f"tpumagic-{name}", daemon=True
-            )
+            thread = cell_thread(name, work)
             thread.start()
             self._threads.append(thread)
 
@@ -145,8 +145,7 @@ class Session:
         if (step := lane.steps or 0) < lane.next_visit_step:
             return
         frame = sys._getframe(1)
-        if runs_on_host := lane.placement.runs_on_host:  # only samples show such work, and they may miss a small step
-            lane.emit(Busy(now := perf_counter(), now))
+        lane.mark_host_work()
         if lane.step_site is None or step >= lane.next_mark_step:
             lane.next_mark_step, lane.thread_id = step + MARK_EVERY_STEPS, threading.get_ident()
             site = self.stacks.mark_step(frame)
@@ -161,7 +160,7 @@ class Session:
         next_timed_step = self._timekeeper.on_visit(lane, is_last=step >= stop_step)
         if self._loss:
             self._loss.look(lane, assigned)
-        elif not (self.options.trace or runs_on_host):  # each tick also asks for a visit
+        elif not (self.options.trace or lane.placement.runs_on_host):  # each tick also asks for a visit
             lane.next_visit_step = min(lane.next_mark_step, self.collector.next_memory_step, stop_step, next_timed_step)
         if step >= stop_step:
             self.stop_is_due = True

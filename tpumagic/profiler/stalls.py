@@ -32,11 +32,9 @@ class StallClock:
             if self._changes > 1 and now - self._since < self._limit_seconds():
                 self._longest_pause_seconds = max(self._longest_pause_seconds, now - self._since)
             self._changes += 1
-            self._signs, self._since, self._first_sign = (
-                signs_of_life,
-                now,
-                now if self._changes <= 2 else self._first_sign,
-            )
+            self._signs, self._since = signs_of_life, now
+            if self._changes <= 2:
+                self._first_sign = now
         return now - self._since if now - self._since >= self._limit_seconds() else 0.0
 
     def _limit_seconds(self) -> float:

@@ -40,7 +40,7 @@ class Timekeeper:
             clock = self._clocks.get(lane) or self._clocks.setdefault(lane, StallClock(self._stall_seconds))
             signs_of_life = lane.work(), lane.calls, recorder.last_work
             if seconds := clock.overdue_seconds(perf_counter(), signs_of_life):
-                runtime = self._sink.runtimes.get(lane.placement.runtime or "")
+                runtime = self._sink.runtime_of(lane)
                 is_busy = runtime is not None and runtime.busy_since(lane) is not None
                 stall = self._sampler.with_frames(partial(find_stall, seconds, lane, self._sink.stacks, is_busy))
                 self._stalled_after[lane] = lane.steps or 0

@@ -16,12 +16,6 @@ MAX_TRACE_BYTES = 512 * 2**20
 TIME_LIMIT_SECONDS = 300
 
 
-def read_trace(path: str | Path) -> TraceSummary:
-    """Sums up an `.xplane.pb`, or the newest one in a profiler's log folder."""
-    file = find_trace(Path(path))
-    return summarise(file, measure_trace(file))
-
-
 def find_trace(path: Path) -> Path:
     try:
         path = path.expanduser().absolute()

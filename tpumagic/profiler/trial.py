@@ -16,14 +16,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tpumagic.adapters import RUNTIMES, TRAINERS
+from tpumagic.adapters import ADAPTERS
 from tpumagic.errors import TpumagicError
 from tpumagic.probing.imports import after_import
 from tpumagic.probing.shield import Shield
 from tpumagic.profiler import spares
 
 MOST_NAMED_FILES = 5
-_SAVERS = [*(saver for each in RUNTIMES for saver in each.savers), *(s for each in TRAINERS for s in each.savers)]
+_SAVERS = [saver for adapter in ADAPTERS for saver in adapter.savers]
 SAVER_MODULES = {saver.function.partition(":")[0] for saver in _SAVERS}
 # Before its first step a cell unpacks and clears away data, so only files of these kinds are looked after.
 _CHECKPOINTS = {".ckpt", ".eqx", ".h5", ".keras", ".msgpack", ".npz", ".pkl", ".pt", ".pth", ".safetensors"}

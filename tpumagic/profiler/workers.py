@@ -87,13 +87,14 @@ class Workers:
         return self._unseen
 
     def reports(self) -> dict[str, Report]:
+        return self._session.shield.guard("read the workers' reports", self._reports)() or {}
+
+    def _reports(self) -> dict[str, Report]:
         sent = self._sent()
         for sender in {sender.pid: sender for sender in sent}.values():
             # Python takes up to seconds to shut a framework down. That is paid once, like its start, and is no idling.
-            report, exit_ns = (
-                sent[sender],
-                self.channel and sender.is_script and self.channel.hear(f"exit-ns-{sender.pid}"),
-            )
+            report = sent[sender]
+            exit_ns = self.channel and sender.is_script and self.channel.hear(f"exit-ns-{sender.pid}")
             if exit_ns and report.status != "running":
                 sent[sender] = with_more_startup(report, exit_ns / 1e9 - self._session.start - report.wall_seconds)
         return by_device(sent)
@@ -117,13 +118,8 @@ class Workers:
                     ending = Ending(f"{who} was interrupted.", status="interrupted")
                 elif failed := next((each for each in reversed(own) if each.error), None):
                     explained = tuple(each for each in failed.findings if each.severity == "error")
-                    ending = Ending(
-                        f"{who} failed with {str(failed.error).partition(':')[0]}.",
-                        True,
-                        "failed",
-                        failed.error,
-                        explained,
-                    )
+                    note = f"{who} failed with {str(failed.error).partition(':')[0]}."
+                    ending = Ending(note, status="failed", error=failed.error, findings=explained)
                 # A worker's fate is for its launcher to judge. A helper that fails on the way does not decide either.
                 decides = sender.is_script and (any(map(_has_work, own)) or sender == next(reversed(sent)))
                 yield ending if decides else ending._replace(status=None)

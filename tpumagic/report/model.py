@@ -32,6 +32,10 @@ Form = Literal["text", "html", "page", "figure"]
 CAUSES = ("busy", "startup", "recompile", "input", "sync", "dispatch", "host", "unexplained")
 
 
+def breakdown_of(**seconds: float) -> dict[str, float]:
+    return dict.fromkeys(CAUSES, 0.0) | seconds
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """One run: where its time went, its curves, and what to do about it."""

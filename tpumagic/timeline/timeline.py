@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tpumagic.curves import BusyShares
 from tpumagic.events import Busy, Doubt, Pause, Sample, Site, TimeEvent
-from tpumagic.report import CAUSES, TimeSeries
+from tpumagic.report import TimeSeries
+from tpumagic.report.model import breakdown_of
 from tpumagic.timeline.gaps import MOST_ENTRIES, Gaps, IdleShare
 from tpumagic.timeline.intervals import union
 from tpumagic.timeline.marks import Marks
@@ -24,6 +25,10 @@ class Summary:
     device_use: TimeSeries
     doubt: Doubt
     stretches: int  # of unbroken work
+
+    @property
+    def steady_seconds(self) -> float:
+        return self.wall_seconds - self.breakdown["startup"]
 
 
 class Timeline:
@@ -105,7 +110,7 @@ class Timeline:
         """
         shares = self._gaps.shares()
         shares += [IdleShare(cause, site, seconds, count) for (cause, site), (seconds, count) in self._paused.items()]
-        breakdown = dict.fromkeys(CAUSES, 0.0) | {"busy": self._busy_seconds, "startup": self._startup_seconds}
+        breakdown = breakdown_of(busy=self._busy_seconds, startup=self._startup_seconds)
         for share in shares:
             breakdown[share.cause] += share.seconds
         held = [(call.submitted, call.earliest) for call in self._replay.held]

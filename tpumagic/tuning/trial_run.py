@@ -28,6 +28,8 @@ Refresh = Callable[[Snapshot, bool], object]  # the flag says that this is the t
 
 
 class TrialRun(Run):
+    _is_a_rehearsal = True
+
     def __init__(self, plain: Run, steps: int | None, filename: str, names: dict[str, Any], refresh: Refresh) -> None:
         """`plain` gives the options. Without `steps`, the trial's length goes by the clock."""
         super().__init__(plain._options)
@@ -47,20 +49,15 @@ class TrialRun(Run):
         super()._start(claim, caller, unless_started)
         self._session.stop_at_step = None  # the options' steps are then only for workers and scripts
         (recorder,) = self._session.collector.recorders.values()
-        add = recorder.add
-        vars(recorder)["add"] = lambda event: add(self._overheard(event))
-        if files := self._trial:  # they are put back even if the cell ends by itself
-            end = files.end
-            vars(files)["end"] = lambda was_cut_short: end(True)
+        recorder.listener = self._overhear
 
-    def _overheard(self, event: Event) -> Event:
+    def _overhear(self, event: Event) -> None:
         if isinstance(event, Busy | Finished):
             self._work.append(event if isinstance(event, Busy) else Busy(event.submitted, event.earliest))
         elif isinstance(event, Compile):
             self._compiles.append(event)
         elif isinstance(event, Memory) and event.used_bytes > (self._peak.used_bytes if self._peak else 0):
             self._peak = event
-        return event
 
     def _on_step(self, lane: Lane) -> None:
         super()._on_step(lane)
@@ -69,7 +66,7 @@ class TrialRun(Run):
         if lane.steps and not self._has_last_mark and (not marks or lane.steps > marks[-1].steps):
             marks.append(mark := Mark(perf_counter(), lane.steps, lane.trained_examples, lane.calls))
             self._first_mark, self._has_last_mark = self._first_mark or mark, session.stop_is_due
-            if (runtime := session.runtimes.get(lane.placement.runtime or "")) and runtime.busy_since(lane):
+            if (runtime := session.runtime_of(lane)) and runtime.busy_since(lane):
                 session.watcher.put(lambda: setattr(mark, "done", perf_counter()))  # behind its waits for the device
             if self._steps and len(marks) == FEWEST_CALLS - 1:
                 session.stop_at_step = self._steps

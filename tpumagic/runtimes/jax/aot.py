@@ -15,6 +15,7 @@ import numpy as np
 
 from tpumagic.errors import InvalidValue, TpumagicError
 from tpumagic.probing.lowered import LoweredStep
+from tpumagic.runtimes.jax.optax_objects import is_from_optax
 from tpumagic.runtimes.jax.runtime import is_started
 
 MAX_CAPTURED_BYTES = 512 * 2**20
@@ -155,11 +156,8 @@ def _refuse_large_constants(traced: Any) -> None:
 def _optimizer_state(tree: Any) -> list[Any]:
     """The parts that are optax states, or that sit under a name such as `opt_state`."""
 
-    def is_optax(node: Any) -> bool:
-        return type(node).__module__.startswith("optax.")
-
-    parts = jax.tree.leaves_with_path(tree, is_leaf=is_optax)
-    return [part for path, part in parts if is_optax(part) or _OPTIMIZER_KEY.search(jax.tree_util.keystr(path))]
+    parts = jax.tree.leaves_with_path(tree, is_leaf=is_from_optax)
+    return [part for path, part in parts if is_from_optax(part) or _OPTIMIZER_KEY.search(jax.tree_util.keystr(path))]
 
 
 def _bytes_per_device(tree: Any) -> int:

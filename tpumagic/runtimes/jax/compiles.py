@@ -14,6 +14,7 @@ from tpumagic.events import Compile
 from tpumagic.probing.probe import Sink
 from tpumagic.probing.signatures import NEW_FUNCTION, Signature, describe, difference, identity
 from tpumagic.runtimes.jax import hooks
+from tpumagic.runtimes.jax.optax_objects import is_optimizer
 from tpumagic.runtimes.jax.programs import is_single_op, named_arguments
 
 MOST_REMEMBERED = 2000
@@ -98,11 +99,11 @@ def _describe(leaf: Any) -> dict[str, object]:
 def _static_objects(value: Any) -> dict[str, object]:
     """The optimizers and functions in an argument's structure. JAX compares them by identity."""
     leaves, structure = jax.tree.flatten(value)
-    pending: list[Any] = [value] if _is_optimizer(value) else []
+    pending: list[Any] = [value] if is_optimizer(value) else []
     structure.walk(lambda _, static: pending.append(static), lambda _: None, leaves)
     found: dict[str, list[int]] = {}
     for part in islice(pending, MOST_STATIC_PARTS):  # it grows meanwhile
-        if _is_optimizer(part):
+        if is_optimizer(part):
             found.setdefault("optimizer", []).append(id(getattr(part.update, "__self__", part.update)))
         elif isinstance(part, FunctionType):  # Flax 0.12.0 takes an optimizer apart into its functions
             kind = "optimizer" if str(part.__module__).startswith("optax.") else "function"
@@ -112,7 +113,3 @@ def _static_objects(value: Any) -> dict[str, object]:
         elif dataclasses.is_dataclass(part) and not isinstance(part, type):
             pending += (getattr(part, field.name, None) for field in dataclasses.fields(part))
     return dict(found)
-
-
-def _is_optimizer(value: Any) -> bool:
-    return type(value).__module__.startswith("optax.") and hasattr(value, "update")

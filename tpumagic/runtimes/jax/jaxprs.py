@@ -107,6 +107,6 @@ def constants(jaxpr: Any) -> dict[str, float]:
 
 def passed_through(jaxpr: Any) -> set[int]:
     """The outputs that are inputs, untouched."""
-    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    inner = _open(jaxpr)
     given = set(map(id, inner.invars))
     return {index for index, variable in enumerate(inner.outvars) if id(variable) in given}

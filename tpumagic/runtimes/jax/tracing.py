@@ -1,6 +1,6 @@
 """Recording a trace with JAX's profiler.
 
-Private, checked in jax 0.7.2, 0.10.2 and 0.12.1: `jax._src.profiler`'s `_profile_state` and `_profiler.ProfilerSession`.
+Private, checked in jax 0.7.2, 0.10.2 and 0.12.1: `_profile_state` and `_profiler.ProfilerSession`.
 """
 
 import sys

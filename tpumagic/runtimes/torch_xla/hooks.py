@@ -12,6 +12,7 @@ from tpumagic.probing.shield import Shield
 _XLAC = torch_xla._XLAC
 EXECUTION_METRICS = ("ExecuteTime", "ExecuteReplicatedTime", "EagerOpExecuteTime")
 COMPILE_METRIC = "CompileTime"
+_ITEM_OP = "aten::_local_scalar_dense"
 
 
 class Metric:
@@ -72,9 +73,7 @@ def shards(tensor: Any) -> list[Any]:
 
 def fallback_counts() -> dict[str, int]:
     names = (name for name in metrics.counter_names() if name.startswith("aten::"))
-    return {
-        name: metrics.counter_value(name) for name in names if name != "aten::_local_scalar_dense"
-    }  # that is .item()
+    return {name: metrics.counter_value(name) for name in names if name != _ITEM_OP}
 
 
 def is_computed(tensor: Any) -> bool:

@@ -113,9 +113,7 @@ class XlaProbe(RuntimeProbe):
     def _state(self, lane: Lane) -> _LaneState:
         if lane not in self._states:
             self._states[lane] = _LaneState(LazyValues(self.sink.watcher))
-            if (
-                not lane.placement.runs_on_host
-            ):  # otherwise it is a sync with nothing to run, beside a model on the host
+            if not lane.placement.runs_on_host:  # beside a model on the host, a sync has nothing to run
                 lane.place(_placement())
                 lane.emit(Contents(bf16_variable=next(iter(bf16_variables()), None)))
         return self._states[lane]
@@ -227,10 +225,8 @@ class XlaProbe(RuntimeProbe):
 
     def _emit_compile(self, start: float, end: float, sync: _Sync | None) -> None:
         lane = sync.lane if sync else self._lane_that_launched(start, [])
-        compiles, site = (
-            self._state(lane).compiles,
-            sync.site if sync else self._sampled_site(lane, start, end) or lane.step_site,
-        )
+        compiles = self._state(lane).compiles
+        site = sync.site if sync else self._sampled_site(lane, start, end) or lane.step_site
         compiles[program := sync.program if sync else site] += 1  # each line that reads has a graph of its own
         first = compiles[program] <= FIRST_COMPILES
         if sync:

@@ -7,12 +7,9 @@ import jax
 import numpy as np
 
 from tpumagic.probing.captures import closure, member
+from tpumagic.runtimes.jax.optax_objects import is_from_optax, is_optimizer
 from tpumagic.runtimes.jax.programs import Call, Program
 from tpumagic.trainers.guessing.variables import variables_in_scope
-
-
-def is_optimizer(value: Any) -> bool:
-    return type(value).__module__.startswith("optax.") and hasattr(value, "update") and hasattr(value, "init")
 
 
 def is_holder(value: Any) -> bool:
@@ -44,7 +41,7 @@ def count_in_scope() -> tuple[Any, int]:
 
 def _optax_states(values: Iterable[Any]) -> list[Any]:
     tuples = (value for value in values if isinstance(value, tuple) and not is_optimizer(value))
-    return [*{id(t): t for t in tuples if any(type(x).__module__.startswith("optax.") for x in (t, *t[:1]))}.values()]
+    return [*{id(t): t for t in tuples if any(map(is_from_optax, (t, *t[:1])))}.values()]
 
 
 def injected_rate(program: Program) -> int | None:
@@ -65,27 +62,29 @@ def holds_optax_state(call: Call) -> bool:
     return any("opt_state" in call.program.path(index) for index in range(len(call.program.outputs)))
 
 
-def _inner_optimizers(optimizer: Any) -> Iterator[Any]:
-    wrapper = getattr(optimizer.update, "__self__", None)
-    for value in (vars(wrapper) if wrapper else closure(optimizer.update)).values():
+def _held_by(update: Any) -> dict[str, Any]:
+    wrapper = getattr(update, "__self__", None)
+    return vars(wrapper) if wrapper else closure(update)
+
+
+def _inner_optimizers(update: Any) -> Iterator[Any]:
+    for value in _held_by(update).values():
         yield from filter(is_optimizer, value.values() if isinstance(value, dict) else (value,))
 
 
 def rate_factors(update: Any) -> list[Any]:
     """The numbers and schedules that scale an update. optax keeps them only in closures (checked with 0.2.9)."""
-    wrapper = getattr(update, "__self__", None)
-    found = vars(wrapper) if wrapper else closure(update)
+    found = _held_by(update)
     if "update_fns" in found:
         return [factor for link in found["update_fns"] for factor in rate_factors(link)]
     if schedule := found.get("sched_hps", {}).get("learning_rate"):
         return [getattr(schedule, "schedule_fn", schedule)]
     if own := [found[name] for name in ("step_size", "step_size_fn") if name in found]:
         return own
-    inner = (v for value in found.values() for v in (value.values() if isinstance(value, dict) else (value,)))
-    return next(filter(None, (rate_factors(value.update) for value in inner if is_optimizer(value))), [])
+    return next(filter(None, (rate_factors(inner.update) for inner in _inner_optimizers(update))), [])
 
 
 def accumulation(optimizer: Any) -> Any:
     """Under `optax.MultiSteps`, the schedule of how many calls make one update."""
     every = member(getattr(optimizer.update, "__self__", None), "_every_k_schedule")
-    return every or next(filter(None, map(accumulation, _inner_optimizers(optimizer))), None)
+    return every or next(filter(None, map(accumulation, _inner_optimizers(optimizer.update))), None)

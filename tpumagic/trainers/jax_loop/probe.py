@@ -57,11 +57,8 @@ class JaxLoop(PlainLoop):
                 self._describe(lane, call, roles)
             if leads and roles.rate and (last := lane.steps or 0) >= first:
                 self._record_rate(roles.rate, lane, first, last, call, roles.counter)
-            if (
-                leads
-                and (own_count := family.calls if family.updates is None else family.updates)
-                >= family.weights.watch.next_count
-            ):
+            own_count = family.calls if family.updates is None else family.updates
+            if leads and own_count >= family.weights.watch.next_count:
                 self._look_at_call(family.weights, lane, own_count, call, family.has_loss or family.has_counter)
             if leads and roles.batch:
                 lane.trained_examples += roles.batch * (program.repeats or 1)

@@ -9,12 +9,12 @@ from tpumagic.probing.captures import Capture, captures, member, numbers
 from tpumagic.probing.probe import Lane, Sink
 from tpumagic.probing.purity import is_pure
 from tpumagic.probing.rates import IMPURE_NOTE, Constant, Rate, Reading, Rule
+from tpumagic.runtimes.jax.optax_objects import is_optimizer
 from tpumagic.runtimes.jax.programs import Call, named_arguments
 from tpumagic.runtimes.jax.values import handed_over, read
 from tpumagic.trainers.guessing.names import RATE_NAME
 from tpumagic.trainers.guessing.variables import statement_values
 from tpumagic.trainers.jax_loop import optimizers
-from tpumagic.trainers.jax_loop.optimizers import is_optimizer
 
 OPTAX = ("optax.",)
 

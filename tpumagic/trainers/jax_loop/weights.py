@@ -9,6 +9,7 @@ import jax
 from tpumagic.probing.captures import names_used
 from tpumagic.probing.notes import weakly
 from tpumagic.probing.probe import Lane
+from tpumagic.runtimes.jax.optax_objects import is_from_optax
 from tpumagic.runtimes.jax.programs import Call, Path, path_keys
 from tpumagic.runtimes.jax.values import copies, mapped_copies
 from tpumagic.trainers.weights import Weights, WeightWatch
@@ -21,12 +22,12 @@ Named = list[tuple[Path, Any]]
 
 def split(tree: Any) -> tuple[Named, list[Any]]:
     """Its floating-point arrays, and the states of its optax optimizers."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_optax)
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_from_optax)
     arrays = [
         (path_keys(keys), leaf) for keys, leaf in leaves if getattr(leaf, "ndim", 0) and "float" in str(leaf.dtype)
     ]
     named = [(path, array) for path, array in arrays if not _NOT_WEIGHTS.search(str(path))]
-    return named, [leaf for _, leaf in leaves if _is_optax(leaf)]
+    return named, [leaf for _, leaf in leaves if is_from_optax(leaf)]
 
 
 def weights_of(named: Named, optimizer_state: Any, function: Any, is_mapped: bool = False) -> Weights:
@@ -77,10 +78,6 @@ class StepWeights:
             self.watch.tell_stuck(lane, own_count, weights._replace(cause="dropped"))
         else:
             self.watch.look(lane, own_count, weights)
-
-
-def _is_optax(value: Any) -> bool:
-    return type(value).__module__.startswith("optax.")
 
 
 def _shared_ending(one: Path, other: Path) -> int:

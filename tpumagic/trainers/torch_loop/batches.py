@@ -5,12 +5,11 @@ import threading
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
 
-from tpumagic.events import Busy, Feed
+from tpumagic.events import Feed
 from tpumagic.probing.probe import Lane, Sink
 from tpumagic.trainers.torch_loop.hooks import FEEDS, LOADERS
 
@@ -33,8 +32,7 @@ def infer(sink: Sink, lane: Lane, rows: int | None, model: Any = None) -> None:
                 sink.runtimes["torch"].adopt(lane, [weight])
         elif not (torch.cuda.is_initialized() or any(runtime.holds_runtime() for runtime in sink.runtimes.values())):
             sink.runtimes["torch"].adopt(lane, [])
-    if lane.placement.runs_on_host:  # only samples show such work, and they may miss a small batch
-        lane.emit(Busy(now := perf_counter(), now))
+    lane.mark_host_work()
 
 
 class _Fetched(threading.local):

@@ -22,7 +22,7 @@ from tpumagic.trainers.torch_loop.batches import Batches
 from tpumagic.trainers.torch_loop.library import Fit
 from tpumagic.trainers.torch_loop.schedules import Schedulers
 from tpumagic.trainers.torch_loop.updates import Part, Updates
-from tpumagic.trainers.torch_loop.weights import TrainedWeights
+from tpumagic.trainers.torch_loop.weights import TrainedWeights, parameters_of
 from tpumagic.trainers.weights import LOOK_TASK
 
 RATE_ORIGIN = "the optimizer's lr"
@@ -134,7 +134,7 @@ class TorchLoop(Probe):
             self._lazy(lane).on_step(optimizer, update)
 
     def _meet(self, lane: Lane, optimizer: Any) -> _Optimizer:
-        weights = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        weights = list(parameters_of(optimizer))
         # One that was built before the model moved holds weights on the host that nothing uses.
         is_left_behind = self._trains_on_xla and all(weight.is_cpu and weight.grad is None for weight in weights)
         device = "xla" if is_left_behind else weights[0].device.type

@@ -76,7 +76,7 @@ class TrainedWeights:
     def _look_at(self, held: _Held, arrays: list[Any], loss: Any) -> None:
         lacking = held.without_gradient
         if lacking and held.watch.has_looked:
-            known = {id(weight) for own in self._optimizers if own() for weight in _parameters(own())}
+            known = {id(weight) for own in self._optimizers if own() for weight in parameters_of(own())}
             if strays := [leaf for leaf in _leaves(loss) if id(leaf) not in known]:
                 weights = Weights(strays, _namer(strays), _copies, cause="other-tensors")
                 return held.watch.tell_stuck(self._lane, held.updates, weights)
@@ -92,12 +92,12 @@ class TrainedWeights:
         """For a loop that has taken gradients and no step. One that only studies the model has no optimizer."""
         leaves = [leaf for leaf in _leaves(loss) if is_computed(leaf)]
         optimizers = (value for value in _nearby().values() if isinstance(value, torch.optim.Optimizer))
-        held = {id(weight) for optimizer in optimizers for weight in _parameters(optimizer)}
+        held = {id(weight) for optimizer in optimizers for weight in parameters_of(optimizer)}
         arrays = [leaf for leaf in leaves if id(leaf) in held]
         self.unstepped.look(self._lane, gradients, Weights(arrays, _namer(arrays), _copies, cause="no-step"))
 
 
-def _parameters(optimizer: Any) -> Iterator[Any]:
+def parameters_of(optimizer: Any) -> Iterator[Any]:
     return (weight for group in optimizer.param_groups for weight in group["params"])
 
 
