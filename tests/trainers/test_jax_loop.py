@@ -533,3 +533,11 @@ def test_a_loop_that_only_predicts_is_inference(kernel, call):
     assert (report.steps, report.batches, report.series) == (None, 24, {})
     assert report.examples_per_second * report.step_seconds == approx(32)
     assert "batches" in report.guessed
+
+
+def test_a_generator_expression_is_a_loader(kernel):
+    """Python 3.12 runs one inside the loop's own instruction, once that has run a few times."""
+    loop = "for x, y in (time.sleep(0.02) or batch for batch in 2 * batches):\n"
+    report = kernel.profile(RESET + loop + "    params, state, loss = step(params, state, x, y)")
+    assert report.breakdown["input"] > 3 * report.breakdown["host"]
+    assert codes(report)[0] == "input-bound"

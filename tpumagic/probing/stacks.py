@@ -171,7 +171,7 @@ class StackReader:
             return "dispatch"
         if entry in self._step_instructions:
             return None
-        if code.co_code[instruction] in _FETCH_OPCODES or (callee and _yields_items(self._codes[callee])):
+        if _opcode(code, instruction) in _FETCH_OPCODES or (callee and _yields_items(self._codes[callee])):
             return "input"
         if callee is None and _reads_a_tensor(code, instruction):
             return "sync"
@@ -212,6 +212,11 @@ def _main_task(tasks: list[Task], cause: HostCause) -> Task | None:
 def _line(code: CodeType, instruction: int) -> int:
     lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
     return next(lines, None) or code.co_firstlineno
+
+
+def _opcode(code: CodeType, instruction: int) -> int:
+    """While Python 3.12 runs a generator, the loop's frame stands on the padding that follows its instruction."""
+    return next(opcode for opcode in code.co_code[instruction::-2] if opcode != dis.opmap["CACHE"])
 
 
 def _reads_a_tensor(code: CodeType, instruction: int) -> bool:
