@@ -541,3 +541,15 @@ def test_a_generator_expression_is_a_loader(kernel):
     report = kernel.profile(RESET + loop + "    params, state, loss = step(params, state, x, y)")
     assert report.breakdown["input"] > 3 * report.breakdown["host"]
     assert codes(report)[0] == "input-bound"
+
+
+def test_gradients_taken_outside_jit_are_neither_steps_nor_input(kernel):
+    loop = """
+for x, y in batches:
+    loss, grads = jax.value_and_grad(loss_fn)(params, x, y)
+    updates, state = tx.update(grads, state, params)
+    params = optax.apply_updates(params, updates)"""
+    report = kernel.profile(RESET + loop)
+    assert_followed(kernel, report, rates=False)  # which needs it to be the only optimizer in scope
+    assert report.breakdown["dispatch"] > 5 * report.breakdown["input"]
+    assert "not-compiled" in codes(report)

@@ -112,6 +112,11 @@ def is_part_of_eager_transform(frame: FrameType | None) -> bool:
     return any(outer.f_code.co_name == "call_impl_cache_miss" for outer, _ in islice(walk_stack(frame), 8))
 
 
+def calls_part_of_eager_transform(caller: FrameType) -> bool:
+    """Likewise, once such a piece is cached."""
+    return caller.f_code.co_name == "_pjit_call_impl"
+
+
 def listen_to_compiles(shield: Shield, listener: Callable[..., object]) -> None:
     jax.monitoring.register_event_time_span_listener(listener)
     shield.on_undo(lambda: monitoring._event_time_span_listeners.remove(listener))

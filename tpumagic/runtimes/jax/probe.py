@@ -76,8 +76,11 @@ class JaxProbe(RuntimeProbe):
             stalled_seconds = self.sink.watcher.stalled_seconds(returned) - stuck[3]  # spent waiting for the GIL
             if lane.placement.kind == "CPU" and returned - stuck[1] > max(INLINE_CALL_SECONDS, 2 * stalled_seconds):
                 submitted = stuck[2]
-        request = hooks.Request(hooks.python_function(jitted), args, kwargs, jitted)
-        self._on_call(lane, Busy(submitted, returned), request, result)
+        if hooks.calls_part_of_eager_transform(caller):
+            self._on_op(lane, Busy(submitted, returned), Pace(), result)
+        else:
+            request = hooks.Request(hooks.python_function(jitted), args, kwargs, jitted)
+            self._on_call(lane, Busy(submitted, returned), request, result)
 
     def _enter_python(self, request: hooks.Request) -> None:
         self._compiles.request, self._launched, self._entered = request, None, perf_counter()

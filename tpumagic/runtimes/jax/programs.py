@@ -46,11 +46,12 @@ def path_keys(keys: Any) -> Path:
 
 
 def is_single_op(function: Any) -> bool:
-    """JAX runs each eager op as a small compiled function of its own."""
+    """JAX runs each eager op as a small compiled function of its own, and optax so runs parts of an update."""
     module = getattr(function, "__module__", None) or ""
     if module == "jax._src.dispatch" and function.__name__ == "scan":  # a whole loop, run without jit
         return False
-    return module.startswith("jax.") and module not in ("jax._src.pmap", "jax._src.interpreters.pxla")
+    is_mapped = module in ("jax._src.pmap", "jax._src.interpreters.pxla")
+    return module.startswith(("jax.", "optax.tree_utils.")) and not is_mapped
 
 
 class Program:

@@ -166,6 +166,7 @@ class JaxLoop(PlainLoop):
         lane, family = self.sink.lane(), self._counter.family("eager", has_counter=True)
         family.feeds_back, count, lag = True, None, 0
         if not family.calls:
+            self.sink.stacks.mark_step(sys._getframe(), consumes_loss=True)  # what makes its gradients is no loader
             self._eager_rate, (count, lag) = self._new_rate(self.sink, only_optimizer(), None), count_in_scope()
         if self._count(lane, family, 1) and family.calls == 1:
             self.plan.read(lane, 1, steps_before=(lane.steps or 1) - 1)
