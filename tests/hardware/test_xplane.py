@@ -42,6 +42,16 @@ def test_a_cpu_op_lasts_until_its_workers_finish_but_not_through_the_ops_that_fo
     ]
 
 
+def test_a_cpu_op_outlasts_unrelated_ops_on_the_thread_that_finishes_it():
+    ops = [("dot", 0, 1, {"hlo_op": "dot", "_p": 7}), ("sum", 2, 3, {"hlo_op": "sum"})]
+    ops += [("tanh", 40, 9, {"hlo_op": "tanh"}), ("exp", 50, 8, {"hlo_op": "exp"})]
+
+    measured = measure([plane("/host:CPU", worker=[*ops, ("end: dot", 60, 0, {"_c": 7})])])
+
+    took_ns = {op.name: round(seconds * 1e9) for op, seconds, _ in measured.ops}
+    assert took_ns == {"dot": 40, "tanh": 9, "exp": 8, "sum": 3}
+
+
 def test_a_trace_without_ops_has_no_idle_share():
     measured = measure([plane("/device:TPU:0", XLA__Ops=[]), plane("/host:CPU", python=[("sleep", 0, 9, {})])])
 

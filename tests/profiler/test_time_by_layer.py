@@ -125,14 +125,15 @@ def test_sharded_nnx_names_each_layer_of_a_line_and_has_a_row_for_collectives(ja
             value, gradients = nnx.value_and_grad(lambda net: jnp.square(net(x)).mean())(net)
             optimizer.update(net, gradients)
             return value
-        shards = jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows")))
+        batch = jnp.tile(x, (8, 1))  # large enough for the products to be handed to worker threads
+        shards = jax.device_put(batch, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows")))
         for _ in range(12):
             step(net, optimizer, shards).block_until_ready()
         """,
         "--trace",
     )
-    layers = rows(report, "line 5: self.huge (Linear)")
-    assert layers["line 5: self.first (Linear)"].flops == FIRST_FLOPS
+    layers = rows(report, "line 5: self.huge (Linear)", 8 * HUGE_FLOPS)
+    assert layers["line 5: self.first (Linear)"].flops == 8 * FIRST_FLOPS
     assert layers["collectives"].share > 0
 
 

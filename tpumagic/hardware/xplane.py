@@ -1,7 +1,7 @@
 """What an XPlane profile says about the devices: when they worked, and on what. Pure; runs in the reader's child."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -87,22 +87,34 @@ def _tpu_spans(plane: Any, programs: Mapping[Any, Program], shared: dict[object,
         yield Span(start_ns, end_ns, op_of(event.metadata_id), call, plane.name)
 
 
+def _finished_ns(launch: Span, marked_ns: float, beside: Sequence[tuple[float, float]]) -> float:
+    """When an op's work ended, given the ops of the thread that left its mark.
+
+    That thread may run unrelated ops first, and runs those that waited for this one before it leaves the mark. The
+    op's own work is the longest pause between them.
+    """
+    between = beside[bisect_left(beside, (launch.end_ns,)) : bisect_left(beside, (marked_ns,))]
+    edges = [(launch.start_ns, launch.end_ns), *union(between), (marked_ns, marked_ns)]
+    _, resumed_ns = max((start_ns - end_ns, start_ns) for (_, end_ns), (start_ns, _) in pairwise(edges))
+    return max(launch.end_ns, resumed_ns)
+
+
 def _cpu_spans(plane: Any, programs: Mapping[Any, Program]) -> Iterator[Span]:
     read_stats, names = _stats_reader(plane), {entry.key: entry.value.name for entry in plane.event_metadata}
     xla_op = cache(lambda name, program_id: describe_op(name, program_id, programs, {"hlo_op": name}))
     lone_op = cache(lambda name: Op(name, instruction=Instruction(origin=Origin(name.rpartition(":")[0]))))
     launched: list[tuple[object, Span]] = []
-    end_marks: dict[object, tuple[float, list[float]]] = {}
+    end_marks: dict[object, tuple[float, list[tuple[float, float]]]] = {}
     for line in plane.lines:
         if line.name.startswith("tf_data"):  # the input pipeline's threads
             continue
-        op_starts_ns: list[float] = []
+        ops_ns: list[tuple[float, float]] = []
         for event, start_ns, end_ns in _events(line):
             if (name := names.get(event.metadata_id, "")).startswith(_CPU_PROGRAM):
                 yield Span(start_ns, end_ns)
             elif name.startswith("end: "):
                 # XLA marks an op's true end with a second event, linked by producer (_p) and consumer (_c) ids.
-                end_marks[name.removeprefix("end: "), read_stats(event).get("_c")] = end_ns, op_starts_ns
+                end_marks[name.removeprefix("end: "), read_stats(event).get("_c")] = end_ns, ops_ns
             elif tf_op := _TF_OP.fullmatch(name):
                 if not _TF_NO_WORK.search(tf_op["type"]):
                     yield Span(start_ns, end_ns, None if _TF_XLA_PROGRAM.match(tf_op["type"]) else lone_op(name))
@@ -110,15 +122,12 @@ def _cpu_spans(plane: Any, programs: Mapping[Any, Program]) -> Iterator[Span]:
                 op = xla_op(name, stats.get("program_id"))
                 span = Span(start_ns, end_ns, op, stats.get("run_id"), stats.get("device_ordinal"))
                 launched.append(((name, stats.get("_p", "unlinked")), span))
-                op_starts_ns.append(start_ns)
-        op_starts_ns.sort()
+                ops_ns.append((start_ns, end_ns))
+        ops_ns.sort()
     for link, span in launched:
-        marked_ns, op_starts_ns = end_marks.get(link, (span.end_ns, []))
+        marked_ns, ops_ns = end_marks.get(link, (span.end_ns, []))
         yield Span(span.start_ns, marked_ns)
-        # The thread that finishes an op runs the ops that waited for it before it leaves the mark.
-        follower = bisect_right(op_starts_ns, span.start_ns)
-        finished_ns = min([marked_ns, *op_starts_ns[follower : follower + 1]])
-        yield span._replace(end_ns=max(span.end_ns, finished_ns))
+        yield span._replace(end_ns=_finished_ns(span, marked_ns, ops_ns))
 
 
 def _use_curve(busy: Sequence[Sequence[tuple[float, float]]]) -> list[tuple[float, float]]:
