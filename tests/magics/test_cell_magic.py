@@ -283,6 +283,32 @@ def test_sampling_survives_finalizers_that_let_the_cell_run_on(kernel):
     assert "in descend" in report.lines[0].where
 
 
+def test_a_collection_frees_what_a_function_held_even_if_it_returned_during_a_sample(kernel):
+    kernel.run("""
+        import gc, sys, time, weakref
+
+        class Model:
+            pass
+
+        def fit():
+            model = Model()
+            model.itself = model
+            time.sleep(0.01)
+            return weakref.ref(model)
+
+        def look_as_on_a_busy_machine(current_frames=sys._current_frames):
+            frames = current_frames()
+            time.sleep(0.01)
+            return frames
+
+        sys._current_frames = look_as_on_a_busy_machine
+        gc.freeze()
+        kept = 0
+    """)
+    kernel.profile("for _ in range(20):\n    model = fit()\n    gc.collect()\n    kept += model() is not None")
+    assert kernel.value("kept") == 0
+
+
 def test_of_two_threads_that_start_a_run_at_once_one_is_refused():
     both_here, both_tried, refusals = threading.Barrier(2), threading.Barrier(2), []
 

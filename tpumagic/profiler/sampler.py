@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from types import FrameType
-from typing import TypeVar
+from types import CodeType, FrameType
+from typing import NamedTuple, TypeVar
 
 from tpumagic.events import Activity
 from tpumagic.probing.garbage import collection_paused
@@ -22,6 +22,14 @@ JITTER = 0.4  # or a loop with the sampler's own period would always be seen at 
 DELAYS_AVERAGED = 16
 
 T = TypeVar("T")
+
+
+class _Place(NamedTuple):
+    """Where a thread was seen."""
+
+    code: CodeType
+    instruction: int
+    stack: Stack
 
 
 class Sampler:
@@ -65,6 +73,11 @@ class Sampler:
         with self._stacks.looking, collection_paused():
             return look(_other_threads())
 
+    def wait_for_look(self, *_: object, **__: object) -> None:
+        """Afterwards we hold no frame that had returned before."""
+        with self._stacks.looking:
+            pass
+
     def _saw_a_wait(self) -> bool:
         return self._stacks.activity(self._last_stack).cause == "sync"
 
@@ -75,27 +88,33 @@ class Sampler:
         seconds, self._last_time = max(now - self._last_time, 0.0), max(now, self._last_time)
         late_seconds = min(now - self._watcher.beat.next_due, seconds)
         late_seconds = late_seconds if late_seconds > STALL_SECONDS else 0.0
+        thread_ids = frames.keys() if late_seconds else frames.keys() & [lane.thread_id for lane in self._lanes()]
+        places = {thread_id: self._place(frames[thread_id]) for thread_id in thread_ids}
+        frames.clear()  # what follows can be slow, and a frame keeps its variables alive after it has returned
         for lane in self._lanes():
-            if frame := frames.get(lane.thread_id):
-                instruction = id(frame.f_code), frame.f_lasti
+            if place := places.get(lane.thread_id):
+                instruction = id(place.code), place.instruction
                 if not ((stuck := lane.stuck_at) and stuck[0] == instruction):
                     arrived = now - min(seconds - late_seconds, LONGEST_PERIOD_SECONDS) / 2
                     lane.stuck_at = instruction, now, arrived, self._watcher.stalled_seconds(now)
-                before, self._last_stack = self._last_stack, self._stacks.capture(frame)
+                before, self._last_stack = self._last_stack, place.stack
                 blamed = late_seconds and self._blame(
-                    before, [other for other in frames.values() if other is not frame]
+                    before, [other for other in places.values() if other is not place]
                 )
                 lane.looks.append((now, seconds, blamed or self._last_stack))
 
-    def _blame(self, before: Stack, other_threads: list[FrameType]) -> Activity | None:
+    def _place(self, frame: FrameType) -> _Place:
+        return _Place(frame.f_code, frame.f_lasti, self._stacks.capture(frame))
+
+    def _blame(self, before: Stack, other_threads: list[_Place]) -> Activity | None:
         """After a stall the thread is found where it next let go of the GIL, which is often its call to the device."""
         stacks = self._stacks
         if (found := stacks.activity(self._last_stack)).cause in ("input", "host"):
             return None
-        for frame in other_threads:  # a loader's thread had the GIL, unless it is waiting at its queue
-            if frame.f_code is threading.Condition.wait.__code__:
+        for code, _, stack in other_threads:  # a loader's thread had the GIL, unless it is waiting at its queue
+            if code is threading.Condition.wait.__code__:
                 continue
-            if is_user_file(frame.f_code.co_filename) or stacks.activity(stacks.capture(frame)).cause == "input":
+            if is_user_file(code.co_filename) or stacks.activity(stack).cause == "input":
                 return found._replace(cause="input")
         earlier = stacks.activity(before)
         return earlier if found.cause == "dispatch" and earlier.cause in ("input", "host") else None

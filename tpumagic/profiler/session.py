@@ -1,5 +1,6 @@
 """What the probes of a run report to, from when they attach to when every patch is undone."""
 
+import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -111,6 +112,8 @@ class Session:
         ours = sys.getswitchinterval()
         # Python keeps whole microseconds and rounds down.
         self.shield.on_undo(lambda: sys.setswitchinterval(interval + 1e-9) if sys.getswitchinterval() == ours else None)
+        # Between folds, the cell collects so that the next model has room.
+        self.shield.observe(gc, "collect", "let go of the cell's variables", before=self._sampler.wait_for_look)
         self.watcher.start()
         for name, work in (
             ("sampler", self.shield.guard("sample the cell", self._sampler.run)),
