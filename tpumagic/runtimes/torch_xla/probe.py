@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from statistics import mode
 from time import perf_counter
 from typing import Any
 
@@ -41,6 +42,7 @@ FIRST_COMPILES = 2
 QUICKEST_COMPILE_SECONDS = 0.003
 MOST_SYNCS_KEPT = 2048
 MOST_READS_IN_A_STEP = 4  # more are a validation between two steps, whose work is not done again
+READS_LOCATED = 9
 _SHARDING = "torch_xla.distributed.spmd.xla_sharding"
 LANDMARKS = (
     Landmark("dispatch", "/torch_xla/torch_xla.py", ("sync",), "compiling"),  # unless the device is busy
@@ -87,6 +89,7 @@ class XlaProbe(RuntimeProbe):
         self._last_end, self._highest_rank_seen = 0.0, 1  # labels are often left whole
         self._busy_since: float | None = None
         self._launched, self._reruns = hooks.graphs_launched(), Reruns()
+        self._read_sites: list[Site] = []
         self._spans: deque[tuple[float, float]] = deque(maxlen=MOST_SYNCS_KEPT)
         self._announce = sink.shield.guard("find the loss and the batch", self.announce)
 
@@ -211,8 +214,10 @@ class XlaProbe(RuntimeProbe):
         for sync in syncs:
             after = bisect_right(spans, sync.start, key=lambda span: span[1])
             own, sync.reads, total = spans[max(0, after - sync.reads) : after], 0, self._reruns
-            site = total.site or (self._sampled_site(sync.lane, *own[-1]) if own else None)
-            self._reruns = Reruns(total.steps + 1, total.seconds + sum(end - start for start, end in own), site)
+            if own and len(self._read_sites) < READS_LOCATED and (site := self._sampled_site(sync.lane, *own[-1])):
+                self._read_sites.append(site)
+            seconds = total.seconds + sum(end - start for start, end in own)
+            self._reruns = Reruns(total.steps + 1, seconds, _commonest(self._read_sites))
             sync.lane.emit(self._reruns)
 
     def _lane_that_launched(self, start: float, syncs: list[_Sync]) -> Lane:
@@ -235,12 +240,14 @@ class XlaProbe(RuntimeProbe):
             lane.emit(Compile(start, end, READ, first, lane.steps or 0 if site == lane.step_site else 0, site))
 
     def _sampled_site(self, lane: Lane, start: float, end: float) -> Site | None:
-        """A read has no hook, but the thread stays at its line meanwhile."""
-        for time, _, seen in lane.looks.copy():
-            if start <= time <= end:
-                site = (seen if isinstance(seen, Activity) else self.sink.stacks.activity(seen)).site
-                return site and site._replace(task=None)
-        return None
+        """A read has no hook, but the thread stays at its line meanwhile. One sample alone may be a late one."""
+        looks = [seen for time, _, seen in lane.looks.copy() if start <= time <= end]
+        sites = ((seen if isinstance(seen, Activity) else self.sink.stacks.activity(seen)).site for seen in looks)
+        return _commonest([site._replace(task=None) for site in sites if site])
+
+
+def _commonest(sites: list[Site]) -> Site | None:
+    return mode(sites) if sites else None
 
 
 def _placement() -> Placement:
