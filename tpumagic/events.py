@@ -167,6 +167,7 @@ class WeightChange(NamedTuple):
     dtype: str
     state: Literal["moving", "still", "rounded", "frozen"]  # "rounded": only its values near 0 moved
     copies_differ: bool = False
+    moved_earlier: bool = False
 
 
 StuckCause = Literal["other-tensors", "no-gradient", "dropped", "no-step"]

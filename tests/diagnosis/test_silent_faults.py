@@ -157,6 +157,11 @@ for epoch in range(7):
     train(model, optimizer)
     val_loss = BLANK
 """
+CONVERGES = """
+    step, params, state = make(optax.sgd(0.1))
+    for _ in range(10_100):
+        params, state, loss = step(params, state, X[0, :4], Y[0, :4])
+"""
 TORCH = "model = net()\noptimizer = torch.optim.Adam(model.parameters())\n"
 TF_LOOP = "step = make(BLANK)\nfor x, y in batches:\n    loss = step(x, y)"
 FAULTS = {
@@ -209,6 +214,7 @@ FAULTS = {
             ("mixed_bfloat16", "kernel"),
         ),
         Fault(None, "fit(build(frozen=True))"),
+        Fault(None, CONVERGES),
         Fault(
             "not-compiled", "fit(build(jit_compile=BLANK), steps_per_epoch=10)", "False", "True", ("jit_compile=True",)
         ),

@@ -56,6 +56,10 @@ def _stuck(record: Record, check: WeightCheck) -> Finding | None:
     if not cause and not _had_a_working_rate(record, check):
         return None
     dtype = "bfloat16" if record.facts.contents.bf16_variable else stuck[0].dtype
+    # Unlike a part that lost its gradient, a model that fits its data comes to rest as a whole, or in its last digits.
+    is_at_rest = all(weight.moved_earlier for weight in stuck) and (is_rounded or len(stuck) == len(trained))
+    if is_at_rest and not cause and dtype not in _HALF_PRECISION:
+        return None
     if cause or not (is_rounded or dtype in _HALF_PRECISION):
         why, cure = _CAUSES[cause or "no-gradient"], record.fix(cause or "no-gradient")
     else:

@@ -46,6 +46,7 @@ class WeightWatch:
         self.has_looked = False
         self._model, self._step = next(_model_numbers), 0
         self._seen: dict[tuple[int, tuple[int, ...]], _Seen] = {}
+        self._moved: set[tuple[int, tuple[int, ...]]] = set()
         self._began_alike = False
 
     def look(self, lane: Lane, own_count: int, weights: Weights) -> None:
@@ -60,9 +61,9 @@ class WeightWatch:
             states |= {k: "frozen" for k, state in states.items() if state == "still" and weights.is_frozen(chosen[k])}
         differ = {key: self._began_alike and _copies_differ(before[key], seen[key]) for key in states}
         changes = [
-            _change(weights, chosen[key], state, differ[key], is_named=differ[key] or state in ("still", "rounded"))
-            for key, state in states.items()
+            _change(weights, chosen[key], state, differ[key], key in self._moved) for key, state in states.items()
         ]
+        self._moved |= {key for key, state in states.items() if state == "moving"}
         if changes:
             lane.emit(WeightCheck(self._model, self._step, lane.steps or 0, tuple(changes), weights.cause))
         if any(change.state in ("still", "rounded") for change in changes):  # as they may be during a warm-up
@@ -117,8 +118,8 @@ def _copies_differ(before: _Seen, now: _Seen) -> bool:
     return bool(np.linalg.norm(now.copies[0] - now.copies[-1]) > SAME_CHANGE * moved)
 
 
-def _change(weights: Weights, index: int, state: Any, differ: bool = False, is_named: bool = True) -> WeightChange:
+def _change(weights: Weights, index: int, state: Any, differ: bool = False, moved: bool = False) -> WeightChange:
     array = weights.arrays[index]
     dtype = re.search(r"b?float\d+", str(array.dtype))
-    name = weights.name(index) if is_named else ""
-    return WeightChange(name, math.prod(array.shape), dtype[0] if dtype else str(array.dtype), state, differ)
+    name = weights.name(index) if differ or state in ("still", "rounded") else ""
+    return WeightChange(name, math.prod(array.shape), dtype[0] if dtype else str(array.dtype), state, differ, moved)
