@@ -97,6 +97,32 @@ def test_closing_the_data_after_a_tensorflow_fit_is_no_idle_time(kernel):
     assert report.wall_seconds > report.breakdown["startup"] > 2
 
 
+@pytest.mark.parametrize("steps_per_execution", [4, 11, 16])
+def test_a_short_last_batch_within_a_call_leaves_the_batch_and_the_examples_right(kernel, steps_per_execution):
+    report = kernel.profile(f"fit(build(0.1, {steps_per_execution}), rows=648)")
+    assert (report.steps, report.environment.global_batch, report.phases[0].examples) == (22, 64, 2 * 648)
+
+
+@pytest.mark.parametrize(("workers", "advice"), [(1, "super().__init__(workers=4)"), (2, "workers cannot keep up")])
+def test_a_loader_that_is_built_inside_the_call_is_known_for_what_it_is(kernel, workers, advice):
+    kernel.run("""
+        import time
+
+        class Slow(keras.utils.PyDataset):
+            __len__ = lambda self: 20
+            __getitem__ = lambda self, index: time.sleep(0.08) or (X[:64], Y[:64])
+    """)
+    report = kernel.profile(f"build().fit(Slow(workers={workers}), verbose=0)")
+    assert any(advice in finding.fix for finding in report.findings), str(report)
+
+
+def test_a_short_last_batch_is_named_as_the_cause_of_a_compile(kernel):
+    kernel.run("model = build()\nmodel.compile('sgd', model.loss, jit_compile=True)")
+    report = kernel.profile("fit(model, epochs=1)")
+    fixes = [finding.fix for finding in report.findings if finding.code == "recompilation"]
+    assert [fix.split(".")[0] for fix in fixes] == ["The last batch is short"], str(report)
+
+
 def test_steps_per_execution_with_a_short_last_call(kernel):
     kernel.run("model = build(keras.optimizers.schedules.CosineDecay(0.0, 20, warmup_target=0.5, warmup_steps=4), 4)")
     report = kernel.profile("fit(model, rows=640)")

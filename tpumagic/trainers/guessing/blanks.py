@@ -40,7 +40,8 @@ def tell_names(lane: Lane, frames: Iterable[FrameType]) -> None:
             blanks["batches"] = ast.unparse(source)
             if isinstance(source, ast.Name | ast.Attribute):
                 blanks["loader"] = blanks["batches"]
-            lane.emit(Feed(_kind(value_of(source, variables)), source="guessed"))
+            if not lane.phase:  # a library knows what it was given
+                lane.emit(Feed(loader_kind(value_of(source, variables)), source="guessed"))
         if source is not None or lane.phase:
             break
     lane.emit(Names(blanks, source="guessed"))
@@ -90,10 +91,10 @@ def _together(variables: Iterable[str]) -> str:
     return listed[0] if len(listed) == 1 else f"({', '.join(listed)})"
 
 
-def _kind(loader: Any) -> str | None:
+def loader_kind(loader: Any) -> str | None:
     kinds = {base.__name__ for base in type(loader).__mro__}
     if "DatasetV2" in kinds:
         return "a prefetched tf.data set" if "_PrefetchDataset" in kinds else "a tf.data set"
     if "PyDataset" in kinds:
         return "a PyDataset with workers" if (member(loader, "_workers") or 1) > 1 else "a PyDataset"
-    return "memory" if kinds & {"ndarray", "list", "tuple", "DataFrame"} else None
+    return "memory" if kinds & {"ndarray", "list", "tuple", "dict", "DataFrame"} else None

@@ -21,6 +21,8 @@ TRAINABLE_STATE, OPTIMIZER_STATE = 0, 2  # their places in the tuple that Keras 
 class Fit:
     """For a backend whose results are on the host by the time that Keras's callbacks run. It keeps no model alive."""
 
+    given_batch: int | None = None  # to `fit`, with arrays
+
     def __init__(self, sink: Sink, lane: Lane, model: Any, arguments: tuple[Any, ...]) -> None:
         self._sink, self._lane = sink, lane
         self.model = weakref.ref(model)
@@ -77,7 +79,11 @@ class Fit:
         return [weight.value for weight in model.weights[:1]]
 
     def _batch_size(self, batches: int) -> int | None:
-        return round(self._examples() / batches) or None
+        """A call of several batches may end on a short one, and only their sum is seen."""
+        if batches > 1 and self.given_batch:
+            return self.given_batch
+        size, rest = divmod(self._examples(), batches)
+        return None if rest else size or None
 
     def _examples(self) -> int:
         """In the latest call. The rows are those of the first replica."""
@@ -140,7 +146,8 @@ class JaxFit(Fit):
 
     _rule: Rule | None = None
     _rate_out: weakref.ref[Any] | None = None
-    _batch: int | None = None
+    _batch: int | None = None  # the largest so far
+    _rows_in_call = 0
 
     def __init__(self, *arguments: Any) -> None:
         from tpumagic.runtimes.jax import values
@@ -158,6 +165,7 @@ class JaxFit(Fit):
 
     def before_call(self, arguments: tuple[Any, ...]) -> None:
         super().before_call(arguments)
+        self._rows_in_call = 0
         if self._rate_index is None:
             return
         rate = arguments[0][OPTIMIZER_STATE][self._rate_index]
@@ -171,8 +179,9 @@ class JaxFit(Fit):
             return
         self._program, batches = call.program, call.program.repeats or 1
         self._batches_in_call += batches
-        self._batch = _first_array(call.args[1]).shape[call.program.has_loop]
-        self.rows += self._logs_mean and self._batch * batches
+        rows = _first_array(call.args[1]).shape[call.program.has_loop]
+        self._batch, self._rows_in_call = max(self._batch or 0, rows), self._rows_in_call + rows * batches
+        self.rows += self._logs_mean and rows * batches
 
     def _trained_values(self, model: Any, result: Any) -> Any:
         values = result[1][TRAINABLE_STATE]
@@ -187,7 +196,7 @@ class JaxFit(Fit):
         return self._batch
 
     def _examples(self) -> int:
-        return (self._batch or 0) * self._batches_in_call
+        return self._rows_in_call
 
     def _follow_rate(self, first: int, last: int, result: Any) -> None:
         rule = None

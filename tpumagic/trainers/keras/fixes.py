@@ -11,7 +11,7 @@ FIXES = {
         "tf.data.Dataset that ends in prefetch(tf.data.AUTOTUNE). Or prepare the data once, as arrays."
     ),
     "input-bound from memory": "Convert the data once, before fit(), to NumPy's float32, and use a larger batch.",
-    "restarts": "Use longer epochs, or one iterator for them all: fit(dataset.repeat(), steps_per_epoch=...).",
+    "restarts": "Use longer epochs. A tf.data set can also run on through them: fit(ds.repeat(), steps_per_epoch=...).",
     "dispatch-bound": (
         "$model.compile(..., steps_per_execution=$steps)\n"
         "# To compare values, write steps_per_execution=spe and run: %%tpu_tune spe=$steps_to_try"

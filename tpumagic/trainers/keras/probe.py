@@ -6,9 +6,10 @@ from typing import Any
 
 import keras
 
-from tpumagic.events import Loop, Pause, Plan, Scores
+from tpumagic.events import Feed, Loop, Pause, Plan, Scores
 from tpumagic.probing.landmarks import Landmark
 from tpumagic.probing.probe import Lane, Probe, Sink
+from tpumagic.trainers.guessing.blanks import loader_kind
 from tpumagic.trainers.keras import hooks
 from tpumagic.trainers.keras.fit import Fit, fit_for_backend
 from tpumagic.trainers.keras.inference import Inference, numbers_in
@@ -41,6 +42,7 @@ class KerasProbe(Probe):
         self._applying = False
         self._planned = 0, 0  # batches in an epoch, and epochs
         self._first_epoch = 0
+        self._given_batch: int | None = None
         self._trained_until: float | None = None
         self._before, self._after = shield.guard(task, self._before_call), shield.guard(task, self._after_call)
 
@@ -51,6 +53,7 @@ class KerasProbe(Probe):
         shield.observe(keras.callbacks.CallbackList, "on_epoch_begin", task, before=self._on_epoch_begin)
         # Afterwards, since callbacks add metrics of their own, and only then know which way theirs improves.
         shield.observe(keras.callbacks.CallbackList, "on_epoch_end", task, after=self._on_epoch_end)
+        shield.observe(hooks.Trainer, "fit", task, before=self._on_fit)
         watch_phase(sink, hooks.Trainer, "fit", "train")
         Inference(sink, self._describe)
         shield.observe(hooks.Optimizer, "apply", task, before=self._before_apply, after=self._after_apply)
@@ -80,6 +83,7 @@ class KerasProbe(Probe):
         if self._fit is None or self._fit.model() is not model:
             started = perf_counter()
             self._fit = fit_for_backend()(self.sink, lane, model, arguments)
+            self._fit.given_batch = self._given_batch
             self._describe(model)
             lane.emit(Pause(started, perf_counter(), "startup"))
         self._fit.before_call(arguments)
@@ -101,6 +105,11 @@ class KerasProbe(Probe):
     def _tell(self, **news: Any) -> None:
         self._loop = replace(self._loop, **news)
         self.sink.lane().emit(self._loop)
+
+    def _on_fit(self, model: Any, x: Any = None, y: Any = None, batch_size: Any = None, *_: Any, **__: Any) -> None:
+        kind = loader_kind(x)
+        self._given_batch = int(batch_size) if batch_size and kind == "memory" else None
+        self.sink.lane().emit(Feed(kind))
 
     def _on_tensorflow_fit(self, model: Any, *_: Any, **__: Any) -> None:
         """An uneven batch fails while the model is being built, before any step has shown the replicas."""
