@@ -136,6 +136,7 @@ class TestJax(EveryRecipe):
         again = ready.run("%tpu_setup")
         assert ready.value("[compute_dtype.__name__, REPLICAS]") == ["float32", 8]
         assert "Kept the 8 emulated devices" in again.text
+        assert "Back to float32" in again.text
 
     def test_python_function_returns_the_names_and_defines_none(self, ready):
         ready.run("names = tpumagic.setup('jax', batch=3)")

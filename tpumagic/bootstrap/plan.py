@@ -33,8 +33,9 @@ def make_plan(framework: str | None, request: Request, carried_out: list[Plan]) 
     if earlier and earlier[-1].emulate and not (request.emulate or host.chips or request.require_tpu):
         request = replace(request, emulate=earlier[-1].emulate)
         notes.append(f"Kept the {request.emulate} emulated devices of the earlier set-up.")
-    if earlier and earlier[-1].precision == "bf16":
-        request = replace(request, precision=request.precision or "fp32")
+    if earlier and earlier[-1].precision == "bf16" and not request.precision:
+        request = replace(request, precision="fp32")
+        notes.append("Back to float32. To keep the earlier set-up's precision, give --precision bf16 again.")
     obstacle = None if request.emulate else recipe.obstacle(host, versions)
     running = {other.runtime: devices for other in RECIPES if (devices := other.started_devices())}
     plan = Plan(
