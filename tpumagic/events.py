@@ -79,6 +79,7 @@ class Change(NamedTuple):
 
     kind: Literal["shape", "value", "optimizer", "function"]
     text: str
+    has_fewer_rows: bool = False  # and its shape is otherwise the same
 
 
 class Compile(NamedTuple):

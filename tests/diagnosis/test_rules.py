@@ -10,12 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpumagic.diagnosis.record import Record
+from tpumagic.diagnosis.record import Recompiles, Record
 from tpumagic.diagnosis.rules import CODES, diagnose
 from tpumagic.events import (
     Arithmetic,
     Batch,
     Calls,
+    Change,
     Contents,
     Facts,
     Loop,
@@ -104,6 +105,26 @@ def test_a_warning_rests_on_the_safe_end_of_a_range(low, severity, gain):
     (finding,) = diagnose(record([idle("input", 40)], idle_range=IdleRange(low, 0.6)))
     assert (finding.code, finding.severity) == ("input-bound", severity)
     assert f"{gain} 1.7x faster" in finding.message
+
+
+@pytest.mark.parametrize(("gaps", "epochs", "is_once"), [(1, 10, True), (10, 10, False), (1, 1, False)])
+def test_one_wait_in_many_epochs_is_not_blamed_on_the_loader(gaps, epochs, is_once):
+    (finding,) = diagnose(record([idle("input", 20, gaps)], plan=Plan(epochs_done=epochs)))
+    assert ("faster" in finding.message, "workers" in finding.fix) == (not is_once, not is_once)
+
+
+@pytest.mark.parametrize(
+    ("recompiles", "promises_a_gain", "fix"),
+    [
+        (Recompiles("step", 10, 2, 20, last_step=8), False, "It ended at step 8."),
+        (Recompiles("step", 10, 2, 20, last_step=900), True, "jax.config.update"),
+        (Recompiles("step", 1, 1, 20, 8, change=Change("shape", "", has_fewer_rows=True)), False, "The last batch"),
+        (Recompiles("step", 9, 9, 20, 9, change=Change("shape", "", has_fewer_rows=True)), True, "Pad every batch"),
+    ],
+)
+def test_compiles_that_stop_are_told_apart_from_those_that_go_on(recompiles, promises_a_gain, fix):
+    (finding,) = diagnose(replace(record([idle("recompile", 20, gaps=2)]), recompiles=[recompiles]))
+    assert ("faster" in finding.message, finding.fix[: len(fix)]) == (promises_a_gain, fix)
 
 
 def test_waits_between_epochs_are_told_apart_from_those_at_every_step():

@@ -339,3 +339,13 @@ def test_decoding_by_hand_recompiles_and_its_fix_does_not(kernel):
     assert (codes(report)[0], report.findings[0].line) == ("recompilation", 4)
     assert "recompilation" not in codes(kernel.profile(report.findings[0].fix.partition("\n")[2]))
     assert kernel.value("tokens.tolist() == grown.tolist()")
+
+
+def test_a_rare_compile_is_charged_to_its_line(kernel):
+    report = kernel.profile("""
+        for rows in [3] * 8 + [5] * 8 + [7] * 8 + [11] * 8:
+            result = torch.ones(rows, 13).to(device).tanh().softmax(0)
+            torch_xla.sync(wait=True)
+    """)
+    charged = {line.line: line.seconds for line in report.lines if line.cause == "recompile"}
+    assert charged == {4: approx(report.breakdown["recompile"])}, str(report)

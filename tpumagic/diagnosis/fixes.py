@@ -31,11 +31,20 @@ GENERAL = {
         f"The DataLoader's workers cannot keep up. {_ONCE} Or raise num_workers.\n{_TUNE_WORKERS}"
     ),
     "input-bound from a tf.data set": f"$loader = $loader.prefetch(tf.data.AUTOTUNE)\n# {_PARALLEL_MAP}",
+    "input-bound from a tf.data set, unnamed": f"End the dataset with .prefetch(tf.data.AUTOTUNE). {_PARALLEL_MAP}",
     "input-bound from a prefetched tf.data set": (
-        f"$batches prefetches already, so its source is slower than a step. {_PARALLEL_MAP}"
+        f"The dataset prefetches already, so its source is slower than a step. {_PARALLEL_MAP}"
     ),
     "input-bound from a PyDataset": "$loader.workers = 4\n$loader.use_multiprocessing = True  # if it runs Python",
-    "input-bound from a PyDataset with workers": f"The workers of $batches cannot keep up. {_ONCE} Or give it more.",
+    "input-bound from a PyDataset, unnamed": (
+        "In the PyDataset's __init__, call super().__init__(workers=4). If it runs much Python, also pass "
+        "use_multiprocessing=True."
+    ),
+    "input-bound from a PyDataset with workers": (
+        f"The PyDataset's workers cannot keep up. {_ONCE} Or give it more of them. If it runs much Python, they help "
+        "only with use_multiprocessing=True."
+    ),
+    "first-batch": "A longer run pays that only once. If it is long, look for a large shuffle buffer, or a download.",
     "restarts": "Keep the loader going from one epoch to the next, as DataLoader(..., persistent_workers=True) does.",
     "dispatch-bound": f"Use a larger batch, so that the device has work during Python's next call.\n{_TUNE_BATCH}",
     "host-bound": "Do this work less often (if step % 50 == 0), after the loop, or inside the compiled step.",
@@ -48,10 +57,17 @@ GENERAL = {
         "Read values only now and then (if step % 50 == 0), or keep them on the device and read them after the loop."
     ),
     "recompilation": "Pad every batch to one shape (padding='max_length', drop_last=True), or to a few fixed lengths.",
+    "short-batch": (
+        "The last batch is short. For training, drop it: drop_last=True, drop_remainder=True, or cut the arrays to a "
+        "multiple of the batch. For validation and prediction, pad it, or choose a batch size that divides the data."
+    ),
     "new-value": "Keep that the same from step to step, or pass it as a tensor.",
     "new-unknown": "Look for what differs from step to step: a shape that depends on the data, or a Python number.",
     "unrolled": "Write that loop with the framework's own, which compiles its body once.",
-    "cache": "%tpu_setup --cache DIR keeps compiled programs, which spares this when the same shapes run again.",
+    "cache": (
+        "Add --cache DIR to your %tpu_setup line, and restart the kernel. In a script, begin with "
+        "tpumagic.setup(..., cache='DIR'). That keeps compiled programs for the next run of the same shapes."
+    ),
     "dispatch-bound in inference": "Use larger batches, such as $batch: inference keeps no gradients, so they fit.",
     "host-bound in inference": "Collect the outputs, and work on them all after the loop.",
     "host-sync in inference": "Keep the outputs on the device, in a list, and read them all after the loop.",
@@ -74,7 +90,7 @@ GENERAL = {
     ),
     "no-gradient": "Look for where the way from these weights to the loss is cut, or where they are never used.",
     "no-step": "loss.backward()\n$optimizer.step()\n$optimizer.zero_grad()",
-    "rounded": "Keep the weights in float32, and compute in bfloat16: %tpu_setup --precision bf16.",
+    "rounded": "Keep the weights in float32, and compute in bfloat16: add --precision bf16 to %tpu_setup.",
     "rate-too-small": "Raise the learning rate.",
     "replicas-diverge": "Average the gradients over the devices before each update.",
     "replicas-start-apart": "Give each worker the same seed before it builds the model.",

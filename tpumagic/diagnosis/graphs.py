@@ -9,6 +9,7 @@ FEWEST_RECOMPILES = 4
 # With no changed argument to point at, a few compiles far apart are new models, as in cross-validation.
 UNEXPLAINED_STEP_SHARE = 0.1
 COSTLY_SHARE, COSTLY_SECONDS = 0.25, 1.0  # from which it is a fault however rare it is, if it came back
+MOST_OF_IT = 0.8
 # Any model takes seconds to compile. That is a fault only if it is long, or if the program need not be so large.
 SLOW_COMPILE_SHARE, UNROLLED_COMPILE_SECONDS, NOTED_COMPILE_SECONDS, LONG_COMPILE_SECONDS = 0.3, 2.0, 5.0, 20.0
 UNROLLED_OPERATIONS = 1000
@@ -30,15 +31,26 @@ def recompilation(record: Record) -> Finding | None:
     if not (is_constant or is_costly or is_worth_a_note(record, seconds)):
         return None
     site, change = worst.site, worst.change
+    models = max(1, sum(phase.kind == "train" for phase in record.report.phases))
+    # As when validation first runs: its graphs are new, and nothing shows that a shape changed.
+    has_settled = not (change or is_constant) and 0 < worst.last_step <= record.steps / 2
     message = (
         f"Compiling {worst.program} again, {f'{worst.count} times' if worst.count > 1 else 'once'}{at(site)}"
-        f"{f': {change.text}' if change else ''}. Recompiling took {span(seconds)}."
+        f"{f': {change.text}' if change else ''}. Recompiling took {span(seconds)}"
+        f"{', that of other programs included' * (worst.seconds < MOST_OF_IT * seconds)}."
     )
-    message += f" Without it: {record.gain(seconds, True)}." if steps > 1 else " A longer run pays that only once."
+    if steps > 1 and not has_settled:
+        message += f" Without it: {record.gain(seconds, True)}."
+    else:
+        message += " Each model pays that only once, however long it trains."
     if change and change.kind != "shape":
         cure = record.fix(f"new-{change.kind}", "new-value")
+    elif change and change.has_fewer_rows and worst.count <= models:
+        cure = record.fix("short-batch")
     else:
         cure = record.fix(f"recompilation of {worst.program}", "recompilation" if change else "new-unknown")
+    if has_settled:
+        cure = f"It ended at step {worst.last_step:,}. If your batches have one shape, change nothing. If not:\n{cure}"
     return Finding(
         "recompilation", "warning" if is_constant or is_costly else "note", message, cure, line_of(site), seconds
     )

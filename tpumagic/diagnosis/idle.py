@@ -36,7 +36,8 @@ _BETWEEN_EPOCHS = "in a few long waits, as when the loader first starts, or star
 def _loader_fix(record: Record) -> str:
     """A library's own words come before those for a loader that only has a name."""
     is_plain = bool(record.trainer and record.trainer.plain_loop_of) and not record.facts.feed.kind
-    return record.fix(f"input-bound from {record.facts.feed.kind}", "input-bound, named" * is_plain, "input-bound")
+    own = f"input-bound from {record.facts.feed.kind}"
+    return record.fix(own, f"{own}, unnamed", "input-bound, named" * is_plain, "input-bound")
 
 
 def _larger_batch(record: Record) -> dict[str, object]:
@@ -71,6 +72,13 @@ def chores(record: Record) -> Finding | None:
     )
 
 
+def _is_one_wait(record: Record) -> bool:
+    """Where there were several epochs, and so a wait at each would have shown."""
+    shares = occasional(record, "input")
+    is_one = total([share for share in shares if share.gaps == 1]) > total(shares) / 2
+    return is_one and (record.facts.plan.epochs_done or 0) > 1
+
+
 def input_bound(record: Record) -> Finding | None:
     if not (judged := judge(record, shares_of(record, "input"), is_call_cost(record, "input"))):
         return None
@@ -78,7 +86,10 @@ def input_bound(record: Record) -> Finding | None:
     amount = "up to " * (record.sure_share < MOSTLY_SURE) + f"{span(seconds)}"
     message = f"The {record.device} waited {amount} for batches{at(site)}. Without the wait: {record.gain(seconds)}."
     cure, long_waits = _loader_fix(record), total(occasional(record, "input"))
-    if seconds == long_waits:
+    if seconds == long_waits and _is_one_wait(record):
+        message = f"The {record.device} waited {amount} for a batch{at(site)}, once, as when the loader first starts."
+        cure = record.fix("first-batch")
+    elif seconds == long_waits:
         message += f" That was {_BETWEEN_EPOCHS}."
         cure = f"{record.fix('restarts')}\n{cure}".strip()
     elif severity_of(record, long_waits, math.inf):

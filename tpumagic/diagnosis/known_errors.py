@@ -151,7 +151,7 @@ _SYMPTOMS = (
     ),
     KnownError(
         "One compilation is taking long. This is not recompilation.",
-        "Let it finish, and keep the result for next time with %tpu_setup --cache DIR.",
+        "Let it finish, and keep the result for next time: add --cache DIR to %tpu_setup.",
         ("Very slow compile?",),
     ),
     KnownError(

@@ -45,6 +45,11 @@ def difference(before: Signature, after: Signature) -> Change | None:
                 if aspect == "function":
                     return Change("function", f"`{name}` held a new function object each time")
                 kind: Literal["shape", "value"] = "shape" if aspect == "shape" else "value"
-                return Change(kind, f"`{name}` changed {aspect} from {old} to {new}")
+                return Change(kind, f"`{name}` changed {aspect} from {old} to {new}", _has_fewer_rows(old, new))
     added = [name for name in after if name not in before]
     return Change("shape", f"`{added[0]}` is a new argument") if added else None
+
+
+def _has_fewer_rows(old: Any, new: Any) -> bool:
+    is_shape = all(type(shape) is tuple and shape and type(shape[0]) is int for shape in (old, new))
+    return is_shape and old[1:] == new[1:] and new[0] < old[0]

@@ -36,6 +36,10 @@ FIXES = {
     ),
     "host-sync in inference": "Keep each batch's result on the device, and call .cpu() on them after the loop.",
     "dispatch-bound in inference": "Use a larger batch, so that the device has work while Python traces the next.",
+    "cache": (
+        "On a TPU, add --cache DIR to your %tpu_setup line and restart the kernel, or begin a script with "
+        "tpumagic.setup('torch', cache='DIR'). On a CPU, torch_xla cannot read its compiled programs back."
+    ),
     "missing-sync": "$optimizer.step()\ntorch_xla.sync()",
     **{f"recompilation of {it}": FIXED_LENGTH.format(logits="model(tokens.to(device))") for it in (NO_UPDATE, READ)},
     "cpu-fallback": (

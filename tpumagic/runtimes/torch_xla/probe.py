@@ -1,6 +1,7 @@
 """Measures torch_xla, from the timers that it keeps itself."""
 
 import math
+import os
 import sys
 from bisect import bisect_right
 from collections import Counter, deque
@@ -15,6 +16,7 @@ import torch_xla.runtime as xr
 
 from tpumagic.events import (
     Activity,
+    Bulk,
     Busy,
     Change,
     Compile,
@@ -130,6 +132,7 @@ class XlaProbe(RuntimeProbe):
         if xr.is_spmd() and " parameter(" in text and not hlo.is_sharded(text):
             placement = replace(placement, used=1, names=placement.names[:1], batch_unsharded=placement.available != 1)
         lane.place(placement)
+        lane.emit(Bulk(is_cached=placement.kind != "CPU" and "XLA_PERSISTENT_CACHE_PATH" in os.environ))
         work = hlo.arithmetic(text)
         lane.emit(Contents(work and work.matmul_type, work, next(iter(bf16_variables()), None)))
         lane.emit(Pause(started, perf_counter(), "startup"))
@@ -158,6 +161,8 @@ class XlaProbe(RuntimeProbe):
             self._launched = hooks.graphs_launched()
             state = self._states[sync.lane]
             state.last_sync_was_slow = sync.end - sync.start > QUICKEST_COMPILE_SECONDS
+            if state.last_sync_was_slow and not sync.site and hooks.compiles_so_far() != state.compiles_seen:
+                sync.site = self.sink.stacks.site(sys._getframe())
             state.values.read_computed()
 
     def read(self, lane: Lane, value: Any, then: Callable[[float], None]) -> bool:
@@ -231,7 +236,7 @@ class XlaProbe(RuntimeProbe):
     def _emit_compile(self, start: float, end: float, sync: _Sync | None) -> None:
         lane = sync.lane if sync else self._lane_that_launched(start, [])
         compiles = self._state(lane).compiles
-        site = sync.site if sync else self._sampled_site(lane, start, end) or lane.step_site
+        site = (sync.site if sync else None) or self._sampled_site(lane, start, end) or lane.step_site
         compiles[program := sync.program if sync else site] += 1  # each line that reads has a graph of its own
         first = compiles[program] <= FIRST_COMPILES
         if sync:

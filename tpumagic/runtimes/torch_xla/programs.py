@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from tpumagic.probing.signatures import Signature
 
-NO_UPDATE, READ = "a graph with no update", "a graph run to read a value"  # as findings and fixes name them
+# As findings and fixes name them.
+NO_UPDATE, READ = "a graph for validation, logging or inference", "a graph run to read a value"
 
 
 class Call(NamedTuple):

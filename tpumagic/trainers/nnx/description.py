@@ -32,14 +32,17 @@ NNX = Trainer(
             "Then call cached_step with the batch alone. If the device still waits, use a larger batch."
         ),
         "not-compiled": "Put the whole step, with optimizer.update(), under @nnx.jit.",
-        "host-sync": "Add the loss to an nnx.MultiMetric inside the step, and call its compute() once an epoch.",
+        "host-sync": (
+            "Read values, and call a metric's compute(), only once an epoch. Until then, an nnx.MultiMetric that the "
+            "step updates keeps them on the device."
+        ),
         "new-optimizer": (
             "Build it once, before the loop: tx = optax.adam(...). Each nnx.Optimizer(model, tx, wrt=nnx.Param) "
             "still starts from a fresh state."
         ),
         "lr-zero": (
-            "The schedule follows the optimizer's own count, which goes on from cell to cell. Give it the length of "
-            "all training, in steps, or start again with a new nnx.Optimizer(model, tx, wrt=nnx.Param)."
+            "Give the schedule the length of all training in steps, not epochs. If the optimizer has trained before, "
+            "its count goes on from there: start again with a new nnx.Optimizer(model, tx, wrt=nnx.Param)."
         ),
     },
 )

@@ -35,7 +35,7 @@ TRAINER_FIXES = {
     "rounded": "Load the model in float32, and use TrainingArguments(..., bf16=True).",
     "other-tensors": "Leave optimizers= out of Trainer(...), or build them after moving the model to the device.",
     "restarts": "Where the loader has workers, keep them: TrainingArguments(..., dataloader_persistent_workers=True)",
-    "dispatch-bound": "Raise per_device_train_batch_size, and lower gradient_accumulation_steps to match.",
+    "dispatch-bound": "Raise per_device_train_batch_size. If gradient_accumulation_steps is over 1, lower it to match.",
     "dispatch-bound in inference": "Raise per_device_eval_batch_size.",
     "host-sync": "TrainingArguments(..., logging_steps=50), and call no .item() in compute_loss or in a callback.",
     "host-sync in inference": "Leave eval_accumulation_steps unset, and call no .item() in the model.",
