@@ -24,6 +24,7 @@ LOAD = "%load_ext tpumagic\nimport itertools, os, time, tpumagic"
 ENDLESS = """
     %%tpu_profile {options}
     print("my own output")
+    tpumagic.log(**{{f"a_metric_with_a_long_name_{{index}}": 1 for index in range(6)}})  # a long line in a fold's gist
     for step in itertools.count(1):
         tpumagic.log(loss=1e-6 if os.path.exists("fall") else 1 + 1 / step)
         time.sleep(0.02)
@@ -89,6 +90,22 @@ def open_folds(page):
     return page.wait_for_function(names).json_value()
 
 
+def assert_fits_as_the_window_changes(page, selector):
+    """Held against the cell's output area: a frame that is too wide still fits inside itself."""
+    pixels = f"""(frame => frame && [frame.offsetWidth, frame.scrollWidth,
+        frame.closest('.jp-OutputArea-child').getBoundingClientRect().right - frame.getBoundingClientRect().left])
+        ([...document.querySelectorAll('{selector}')].find(each => each.checkVisibility()))"""
+    plots_fit = f"""[...document.querySelectorAll('{selector} .js-plotly-plot')]
+        .every(plot => !plot.checkVisibility() || plot.layout.width == plot.parentNode.clientWidth)"""
+    usual = page.viewport_size
+    for width in (1100, 480, usual["width"]):
+        page.set_viewport_size(usual | {"width": width})
+        page.wait_for_function(f"Math.abs(jupyterapp.shell.currentWidget.node.offsetWidth - {width}) < 100")
+        page.wait_for_function(plots_fit)
+        frame, content, room = page.wait_for_function(pixels).json_value()
+        assert 0.9 * room < frame <= content <= room + 3  # rounding, and the 2 px margin of ipywidgets 7
+
+
 def wait_for_more_steps(page):
     page.wait_for_function(f"{LAST_STEP} > 0")
     page.wait_for_function(f"{LAST_STEP} > {page.evaluate(LAST_STEP)}")
@@ -102,7 +119,7 @@ def test_curves_grow_keep_their_zoom_and_survive_an_interrupt(notebook, folder, 
     page.wait_for_function(f"{LAST_STEP} > 20")  # enough to zoom into
     assert page.evaluate("!!document.querySelector('.jupyter-widgets .tpumagic-panel')") == (mode == "auto")
     assert visible_panels(page) == 1
-    assert page.evaluate("(p => p.scrollWidth <= p.clientWidth)(document.querySelector('.tpumagic-panel'))")
+    assert_fits_as_the_window_changes(page, ".tpumagic-panel")
     open_a_fold(page)
 
     box = page.evaluate(f"document.querySelector('{LOSS_PLOT} .nsewdrag').getBoundingClientRect().toJSON()")
@@ -138,6 +155,15 @@ def test_curves_grow_keep_their_zoom_and_survive_an_interrupt(notebook, folder, 
     assert page.locator(".jp-OutputArea-output", has_text="my own output").first.inner_text().strip() == "my own output"
     lab.save()
     assert "unpack('" not in (folder / f"{mode}.ipynb").read_text()
+
+
+def test_the_monitor_and_the_tuning_panel_fit_their_cells(notebook):
+    tune = "%%tpu_tune size=1,2\nwhile size == 2: time.sleep(0.02)"
+    lab = notebook(LOAD, "%tpu_monitor", tune, width=700)
+    lab.command("notebook:run-all-cells")
+    lab.page.wait_for_selector(".jupyter-widgets .tpumagic-tuning >> text=Top finding")
+    for kind in ("monitor", "tuning"):
+        assert_fits_as_the_window_changes(lab.page, f".jupyter-widgets .tpumagic-{kind}")
 
 
 def wait_for_step_tile_to_change(page):

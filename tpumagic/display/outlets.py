@@ -171,7 +171,9 @@ class WidgetOutlet(_CellOutlet):
 
     def send(self, html: Callable[[], str], text: Callable[[], str]) -> None:
         frame, is_first = self._dated(html()), not self._widget.value
-        self._widget.value = f"<style>.{self._spare_class}{{display:none}}</style>{frame}"
+        # A widget grows to the longest line that cannot wrap. This box asks for no room, then takes what there is.
+        fitted = tag("div", "width:0;min-width:100%", frame)
+        self._widget.value = f"<style>.{self._spare_class}{{display:none}}</style>{fitted}"
         if self._with_spare or is_first:
             shown = frame if self._with_spare else self._dated(muted(_WIDGET_HINT))
             spare = tag("div", "", shown, class_=f"tpumagic-spare {self._spare_class}")
