@@ -8,11 +8,13 @@ import pytest
 from browser import CHROMIUM, NotebookPage, chromium, jupyter_environment, jupyterlab, write_notebook
 from example_reports import crowded_report, full_report, report_saying
 
+import tpumagic
 from tpumagic.display.chart_views import chart_grid
 from tpumagic.display.charts import main_charts
 from tpumagic.display.markup import drawer, root
 from tpumagic.display.scripts import bundle_script, upgrade_script
 from tpumagic.display.staleness import dated_frame
+from tpumagic.report import CAUSES, DeviceUse, LineCost
 
 pytestmark = [
     pytest.mark.extended,
@@ -359,6 +361,47 @@ def test_a_crowded_report_fits_one_screen_and_unfolds_within_a_phones_width(brow
         summary.click()
     assert [part for part in folded if part in page.inner_text("body")] == folded
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+# Where each word of letters lies: on how many lines, and how far to the right.
+WORDS = r"""() => {
+    const words = [], texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+    for (let text; (text = texts.nextNode());) {
+        if (text.parentNode.closest("summary, script")) continue;
+        for (const found of text.data.matchAll(/(?<!\S)[A-Za-z][a-z\/]+(?=,?(\s|$))/g)) {
+            const range = new Range();
+            range.setStart(text, found.index);
+            range.setEnd(text, found.index + found[0].length);
+            words.push([found[0], range.getClientRects().length, range.getBoundingClientRect().right]);
+        }
+    }
+    return words;
+}"""
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("width", [320, 360, 420, 600])
+def test_narrow_tables_break_only_long_names_and_keep_a_reports_columns_in_view(browser, width):
+    def laid_out(shown):
+        page.set_content(shown._repr_html_())
+        page.evaluate("document.querySelectorAll('details').forEach(each => { each.open = true })")
+        words = page.evaluate(WORDS)
+        assert [word for word, lines, _ in words if lines > 1] == []
+        return {word for word, _, _ in words}, {word for word, _, right in words if right > width}
+
+    page = browser.new_page(viewport={"width": width, "height": 700}, offline=True, java_script_enabled=False)
+    code = "model.fit(" + "a_long_name," * 12 + ")"
+    lines = [LineCost(2, "line 2", code, cause, 1.0) for cause in CAUSES]
+    report = crowded_report(lines=lines, devices=[DeviceUse("CPU:0", 0.1)])
+    words, out_of_view = laid_out(report)
+    assert {"dispatch", "recompile", "unavailable", "Examples/s", "Result", "epoch", "Backward"} <= words
+    assert out_of_view == set()
+    assert page.get_by_text(code).first.evaluate("code => code.getBoundingClientRect().right") <= width
+    assert page.get_by_text("epoch 5:").bounding_box()["height"] < 60  # three lines
+    words, _ = laid_out(tpumagic.compare(report, *(full_report(name=name) for name in ("memory", "warmup", "wide"))))
+    assert {"Examples/s", "memory", "finished"} <= words
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    page.close()
 
 
 def test_a_reopened_report_fetches_plotly_only_once_pointed_at(browser):

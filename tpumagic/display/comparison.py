@@ -21,8 +21,9 @@ from tpumagic.display.charts import (
     series_curve,
 )
 from tpumagic.display.figures import stacked_figure
-from tpumagic.display.markup import drawer, join, muted, root, table, tag
+from tpumagic.display.markup import drawer, join, muted, root, tag
 from tpumagic.display.scripts import upgrade_script
+from tpumagic.display.tables import table
 from tpumagic.display.verdict import Named, Standings, examples_per_second
 from tpumagic.display.wording import UNKNOWN, columns, count, duration, label, number
 from tpumagic.report import Report
@@ -100,7 +101,7 @@ class Comparison:
     def _table(self, rows: Rows) -> str:
         head = ["", *(tag("b", "", name) for name in self._labels)]
         widths = [26, *[74 // len(self._labels)] * len(self._labels)]
-        return table(head, [[name, *cells] for name, cells in rows.items()], widths)
+        return table(head, [[name, *cells] for name, cells in rows.items()], widths, scrolls=True)
 
     def _results(self) -> Rows:
         def each(describe: Callable[[Report], str]) -> list[str]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tpumagic.display import phases, sections, wording
 from tpumagic.display.chart_views import chart_grid
 from tpumagic.display.charts import logged_charts
-from tpumagic.display.markup import CODE, Html, drawer, join, muted, table, tag
+from tpumagic.display.markup import CODE, Html, drawer, join, muted, tag
+from tpumagic.display.tables import table
 from tpumagic.display.trace import trace_drawers
 from tpumagic.display.wording import counted, label
 from tpumagic.report import Report

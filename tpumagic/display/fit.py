@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from tpumagic.display import sections
-from tpumagic.display.markup import Html, muted, root, table
+from tpumagic.display.markup import Html, muted, root
 from tpumagic.display.progress import ProgressLine
+from tpumagic.display.tables import table
 from tpumagic.display.wording import UNKNOWN, columns, count, counted, percent, plain, printable, size
 from tpumagic.report.fit import FitFigures
 
@@ -20,7 +21,8 @@ def fit_html(results: Sequence[FitFigures]) -> Html:
     head, *rows = _rows(results)
     widths = [22, *[78 // max(len(results), 2)] * len(results)]
     advice = (sections.callout("warning", heading, "", text) for heading, text in _advice(results))
-    return root("fit", sections.title(_title(results), ""), table(head, rows, widths), *advice, muted(_SOURCE))
+    figures = table(head, rows, widths, scrolls=True)
+    return root("fit", sections.title(_title(results), ""), figures, *advice, muted(_SOURCE))
 
 
 def _title(results: Sequence[FitFigures]) -> str:

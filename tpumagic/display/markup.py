@@ -3,13 +3,12 @@
 Styles are inline and inherit the page's colours: notebooks strip style sheets from untrusted output, and have themes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 RULE = "1px solid rgba(128,128,128,0.3)"
 WASH = "rgba(128,128,128,0.1)"
 MUTED = "opacity:0.75;font-size:12px"
 CODE = "font-family:monospace;font-size:12px;white-space:pre-wrap"
-_LEAST_COLUMN_PIXELS = 88
 
 
 class Html(str):
@@ -37,7 +36,8 @@ def root(kind: str, *children: str) -> Html:
     style = "font-family:system-ui,sans-serif;font-size:13px;line-height:1.45;max-width:1080px;padding:6px 0 6px 8px"
     # The last two classes stop MathJax from reading text between dollar signs as a formula.
     classes = f"tpumagic-{kind} tex2jax_ignore mathjax_ignore"
-    return tag("div", f"{style};overflow-wrap:anywhere;text-align:left", *children, class_=classes)
+    wrapping = "word-wrap:break-word;overflow-wrap:anywhere"  # an untrusted notebook keeps only the first
+    return tag("div", f"{style};{wrapping};text-align:left", *children, class_=classes)
 
 
 def muted(text: str) -> Html:
@@ -74,17 +74,3 @@ def meter(fraction: float | None, colour: str, text: str) -> Html:
         return join([text])
     filled = tag("div", f"width:{min(max(fraction, 0), 1):.0%};height:8px;background-color:{colour}")
     return join([tag("div", "display:inline-block;width:20%;background-color:#80808033", filled), " ", text])
-
-
-def table(head: Sequence[str], rows: Sequence[Sequence[str]], widths: Sequence[int]) -> Html:
-    """`widths` are percentages. Rows are divs, since every notebook restyles a real table in its own way."""
-    if not rows:
-        return Html()
-
-    def line(cells: Sequence[str], style: str) -> Html:
-        boxes = (tag("div", f"width:{width}%", cell) for cell, width in zip(cells, widths, strict=True))
-        return tag("div", f"display:flex;gap:8px;padding:2px 0;margin-right:8px;{style}", *boxes)
-
-    lines = line(head, MUTED), *(line(cells, f"border-top:{RULE}") for cells in rows)
-    # On a phone it scrolls sideways, where squeezing it would break figures apart.
-    return tag("div", "overflow-x:auto", tag("div", f"min-width:{_LEAST_COLUMN_PIXELS * len(head)}px", *lines))

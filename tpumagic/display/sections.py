@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tpumagic.display import wording
 from tpumagic.display.charts import BLUE, GREEN, ORANGE, RED
-from tpumagic.display.markup import MUTED, WASH, Html, code_block, join, meter, muted, table, tag
+from tpumagic.display.markup import MUTED, WASH, Html, code_block, join, meter, muted, tag
+from tpumagic.display.tables import table
 from tpumagic.display.wording import UNAVAILABLE, label, percent, plain
 from tpumagic.report import DeviceUse, Finding, Report
 

@@ -3,7 +3,8 @@
 import textwrap
 
 from tpumagic.display.charts import BLUE, INK, ORANGE
-from tpumagic.display.markup import CODE, Html, code_block, drawer, join, muted, table, tag
+from tpumagic.display.markup import CODE, Html, code_block, drawer, join, muted, tag
+from tpumagic.display.tables import table
 from tpumagic.display.wording import UNKNOWN, columns, counted, duration, label, percent, plain
 from tpumagic.report import Report, TraceSummary
 from tpumagic.report.layers import Layer

@@ -4,8 +4,9 @@ from typing import Any
 
 from tpumagic.display import wording
 from tpumagic.display.charts import BLUE, GREEN
-from tpumagic.display.markup import Html, code_block, meter, root, section, table, tag
+from tpumagic.display.markup import Html, code_block, meter, root, section, tag
 from tpumagic.display.panel import Panel
+from tpumagic.display.tables import table
 from tpumagic.display.wording import UNKNOWN, counted, label, percent, plain
 from tpumagic.report import Report
 from tpumagic.report.tuning import UNKNOWN_NOISE, Ranking, Trial
