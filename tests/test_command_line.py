@@ -17,6 +17,7 @@ from scripts import LOGGING, TRAIN, line_of, logged_losses, write
 import tpumagic
 
 RUN = ["-m", "tpumagic", "run", "--save", "run.json"]
+NO_FILE = "does not exist. Give the path of a .json file written by --save."
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,21 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capfd, words, named):
     printed = capfd.readouterr()
     assert (printed.out, printed.err.count("\n")) == ("", 1)
     assert named in printed.err
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("report bse.json", f"'bse.json' {NO_FILE} Did you mean base.json?"),
+        ("compare base.json bse.json", f"'bse.json' {NO_FILE} Did you mean base.json?"),
+        ("report other.json", f"'other.json' {NO_FILE}"),
+        ("compare base.json", "Comparing needs two runs or saved .json files, got 1."),
+    ],
+)
+def test_a_shell_is_told_of_files_and_of_no_kernel(words, said):
+    full_report().save("base.json")
+    refused = python("-m", "tpumagic", *words.split())
+    assert (refused.returncode, refused.stderr) == (2, f"tpumagic: {said}\n")
 
 
 def test_report_compare_and_status():

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tpumagic.diagnosis.merging import merge_hosts
 from tpumagic.display.comparison import Comparison
+from tpumagic.display.frontend import kernel_shell
 from tpumagic.errors import InvalidValue, did_you_mean
 from tpumagic.profiler.recording import report_from_trace
 from tpumagic.report import Report, read_report
@@ -77,7 +78,7 @@ def compare(*runs: Report | PathLike) -> Comparison:
         chosen.append(_reports[-1])
         reports.append(_reports[-1])
     if len(reports) < 2:
-        raise InvalidValue(f"Comparing needs two runs or saved .json files, got {len(reports)}. {_known_runs()}")
+        raise InvalidValue(f"Comparing needs two runs or saved .json files, got {len(reports)}.{_known_runs()}")
     names = [report.name for report in reports]
     # Files from two kernels are often both "run-1"; the paths then tell them apart.
     labels = [
@@ -93,15 +94,18 @@ def _find(run: Report | PathLike) -> Report:
     for report in reversed(_reports):
         if report.name == run:
             return report
-    if not os.path.exists(as_path(run)):
+    if not os.path.exists(as_path(run)) and (known := _known_runs()):
         near = did_you_mean(os.fspath(run), remembered_names())
-        raise InvalidValue(f"There is no run or file named {os.fspath(run)!r}.{near} {_known_runs()}")
+        raise InvalidValue(f"There is no run or file named {os.fspath(run)!r}.{near}{known}")
     return _read(run)
 
 
 def _known_runs() -> str:
-    names = dict.fromkeys(map(repr, remembered_names()))
-    return f"Runs in this kernel: {', '.join(names)}." if names else "No run has been profiled in this kernel yet."
+    """A sentence with its leading space. Empty at the command line, which has only files."""
+    names = ", ".join(dict.fromkeys(map(repr, remembered_names())))
+    if kernel_shell() is None:
+        return names and f" Runs so far: {names}."
+    return f" Runs in this kernel: {names}." if names else " No run has been profiled in this kernel yet."
 
 
 def _read(path: PathLike) -> Report:
