@@ -105,6 +105,22 @@ def test_text_mode_sends_no_html(kernel):
     assert output.printed.startswith("mine\nTPU v5e")
 
 
+@pytest.mark.parametrize(
+    ("known", "line"),
+    [
+        ("", "bare: 2.0 s · no step seen yet"),
+        ("total_steps=80", "bare: 2.0 s · no step seen yet, 80 planned"),
+        ("total_steps=80, steps=0", "bare: 2.0 s · no step seen yet, 80 planned"),
+        ("idle_fraction=0.4, idle_source='counters'", "bare: 2.0 s · no step seen yet · idle 40% (counters)"),
+        ("steps=3", "bare: 2.0 s · step 3 · loss unknown · learning rate unknown · idle unknown"),
+    ],
+)
+def test_before_the_first_step_the_status_line_gives_only_what_is_known(kernel, known, line):
+    kernel.run("from example_reports import bare_report")
+    output = kernel.run(f"panel = Panel('text'); panel.refresh(lambda: bare_report({known})); panel.close(None)")
+    assert output.shown("text/plain")[-1].splitlines()[0] == line
+
+
 def test_a_kaggle_batch_run_also_prints_the_report(kernel):
     code = f"with mock.patch.dict('os.environ', KAGGLE_KERNEL_RUN_TYPE='Batch'): {ONE_FRAME.format('auto')}"
     output = kernel.run(code)

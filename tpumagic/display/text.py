@@ -37,15 +37,15 @@ def progress_line(report: Report) -> str:
         f"loss {number(wording.latest(report, 'loss'))}",
         f"learning rate {number(wording.latest(report, 'learning_rate'))}",
     ]
-    parts = [
-        f"{label(report.name)}: {duration(report.wall_seconds)}",
-        wording.position(report),
+    figures = [
         *([] if report.batches else training),
         *([f"{wording.rate(report.examples_per_second)} examples/s"] if report.examples_per_second else []),
         f"idle {wording.idle_with_source(report)}",
+        *([f"time left {outlook.time_left(report)}"] if report.total_steps else []),
     ]
-    if report.total_steps:
-        parts.append(f"time left {outlook.time_left(report)}")
+    if not (report.steps or report.batches):  # it is too early to miss them
+        figures = [figure for figure in figures if not figure.endswith(wording.UNKNOWN)]
+    parts = [f"{label(report.name)}: {duration(report.wall_seconds)}", wording.position(report), *figures]
     if report.stall:
         parts.append(f"no step for {duration(report.stall.seconds)}")
     return " · ".join([*parts, *map(wording.finding_title, report.findings[:3])])

@@ -136,7 +136,9 @@ def status(report: Report) -> str:
 def position(report: Report) -> str:
     if report.batches:
         return f"batch {report.batches:,}"
-    return f"step {count(report.steps)}" + (f" of {report.total_steps:,}" if report.total_steps else "")
+    if not report.steps:
+        return "no step seen yet" + (f", {report.total_steps:,} planned" if report.total_steps else "")
+    return f"step {report.steps:,}" + (f" of {report.total_steps:,}" if report.total_steps else "")
 
 
 def idle_range(span: IdleRange) -> str:
