@@ -127,6 +127,12 @@ def test_compiles_that_stop_are_told_apart_from_those_that_go_on(recompiles, pro
     assert ("faster" in finding.message, finding.fix[: len(fix)]) == (promises_a_gain, fix)
 
 
+def test_a_gap_that_is_still_open_is_not_called_unexplained():
+    ended = record([idle("unexplained", 80, gaps=1)])
+    running = replace(ended, report=replace(ended.report, status="running"))
+    assert (verdict(ended), verdict(running)) == (["unexplained-idle"], [])
+
+
 def test_waits_between_epochs_are_told_apart_from_those_at_every_step():
     (both,) = diagnose(record([idle("input", 20), idle("input", 30, gaps=6)]))
     assert (both.seconds_lost, "Another 30.0 s" in both.message, "repeat()" in both.fix) == (20, True, True)

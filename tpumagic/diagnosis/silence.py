@@ -24,6 +24,8 @@ def never_silent(record: Record, findings: list[Finding]) -> list[Finding]:
     if sum(finding.seconds_lost or 0 for finding in causes) >= EXPLAINED_SHARE * idle_seconds:
         top = max(causes, key=lambda finding: finding.seconds_lost or 0)
         return [replace(each, severity="warning") if each is top and is_very_slow else each for each in findings]
+    if report.status == "running" and report.breakdown["unexplained"] > idle_seconds / 2:
+        return findings  # the gap is still open, and may turn out to be a compile
     message = f"The {record.device} was idle for {span(idle_seconds)}, {idle:.0%} of the time, with no one cause."
     if lines := report.lines[:MOST_LINES_NAMED]:
         costs = (f"`{line.source}` ({line.where}, {line.cause}, {span(line.seconds)})" for line in lines)

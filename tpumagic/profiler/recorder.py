@@ -47,6 +47,7 @@ MAIN_POINTS, OTHER_POINTS, LIVE_POINTS = 10_000, 2000, 600
 MOST_CURVES, MOST_SITES, MOST_MEMORY_POINTS = 18, 1000, 200
 MOST_MODELS, MOST_WEIGHT_SAMPLES = 16, 4
 LIVE_LAG_SECONDS, LONG_CALL_SECONDS = 3.0, 0.4
+FIRST_IDLE_FIGURE_SECONDS = 0.05  # less is the blip of a model being built
 _FACT_NAMES = {type(fact): name for name, fact in Facts()._asdict().items()}
 
 
@@ -178,12 +179,16 @@ class Recorder:
     def record(self, base: Report, now: float, chip: Chip | None, whole: bool = False) -> Record:
         """`base` with this lane's figures filled in. Unless its status is "running", the lane is closed at `now`."""
         facts, timeline, busy_since = self._facts, self._timeline, self._busy_since
+        unsettled_work_seconds = max(now - (busy_since or now), (self.last_work or 0.0) - timeline.settled)
         if base.status != "running":
             summary, whole = timeline.finish(now), True
-        elif now - timeline.settled > LIVE_LAG_SECONDS or now - (busy_since or now) > LONG_CALL_SECONDS:
+        elif now - timeline.settled > LIVE_LAG_SECONDS or unsettled_work_seconds > LONG_CALL_SECONDS:
             summary = timeline.summary(now, busy_since)
         else:  # stop at what is settled, since that does not make the panel's clock stand still
             summary = timeline.summary(timeline.settled)
+        may_be_compiling = not facts.steps.count and summary.breakdown["unexplained"] > summary.steady_seconds / 2
+        if base.status == "running" and (may_be_compiling or summary.steady_seconds < FIRST_IDLE_FIGURE_SECONDS):
+            summary = replace(summary, idle_fraction=None)
         plots = dict(sorted(self._plots.items(), key=lambda item: item[0] != "loss"))
         series = {name: (plot.whole if whole else plot.live).series(plot.origin) for name, plot in plots.items()}
         base = replace(base, series=series, guessed=[name for name, plot in plots.items() if plot.source == "guessed"])

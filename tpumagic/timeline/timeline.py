@@ -106,7 +106,7 @@ class Timeline:
     def summary(self, now: float, busy_since: float | None = None) -> Summary:
         """The run up to `now`, with the device still at work from `busy_since`.
 
-        Other time that is not settled is start-up before any device work, and unexplained after.
+        Other time that is not settled is start-up before any device work or in a first compile, and else unexplained.
         """
         shares = self._gaps.shares()
         shares += [IdleShare(cause, site, seconds, count) for (cause, site), (seconds, count) in self._paused.items()]
@@ -118,9 +118,11 @@ class Timeline:
         unsettled = union(((start, min(end, now)) for start, end in spans), self._settled)
         work_from = self._settled if self._saw_work else unsettled[0].start if unsettled else now
         unsettled_seconds = sum(end - start for start, end in unsettled)
-        breakdown["startup"] += work_from - self._settled
+        startups = [(pause.start, min(pause.end, now)) for pause in self._pauses if pause.cause == "startup"]
+        explained_seconds = sum(end - start for start, end in union([*unsettled, *startups], work_from))
+        breakdown["startup"] += work_from - self._settled + explained_seconds - unsettled_seconds
         breakdown["busy"] += unsettled_seconds
-        breakdown["unexplained"] += max(0.0, now - work_from - unsettled_seconds)
+        breakdown["unexplained"] += max(0.0, now - work_from - explained_seconds)
         held_doubt_seconds = sum(
             end - start for start, end in union((c.earliest, min(c.latest, now)) for c in self._replay.held)
         )
