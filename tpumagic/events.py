@@ -118,6 +118,7 @@ class Work(NamedTuple):
     trained_examples: int = 0
     batches: int = 0  # that were evaluated or predicted
     inferred_examples: int = 0
+    startup_steps: int = 0  # that ran in one call with a first compile, and so in start-up
 
 
 class PhaseBegan(NamedTuple):

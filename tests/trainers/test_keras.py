@@ -123,6 +123,25 @@ def test_a_short_last_batch_is_named_as_the_cause_of_a_compile(kernel):
     assert [fix.split(".")[0] for fix in fixes] == ["The last batch is short"], str(report)
 
 
+def test_whole_calls_on_endless_data_are_in_the_plan_and_the_step_time(kernel):
+    kernel.run("""
+        import time
+
+        def endless():
+            while True:
+                time.sleep(0.02)
+                yield X[:64], Y[:64]
+
+        model = build(0.1, 8)
+    """)
+    cell = "model.fit(endless(), steps_per_epoch=10, epochs=2, shuffle=False, verbose=0)"
+    report = kernel.profile(cell)
+    assert report.total_steps == report.steps == kernel.value("int(model.optimizer.iterations.numpy())") == 32
+    assert report.phases[0].startup_steps == (8 if kernel.value("keras.backend.backend()") == "tensorflow" else 0)
+    assert report.step_seconds > 0.7 * 0.02  # the loader's own time, less the few batches that are read ahead
+    assert kernel.profile(cell, "--steps 8").total_steps == 32
+
+
 def test_steps_per_execution_with_a_short_last_call(kernel):
     kernel.run("model = build(keras.optimizers.schedules.CosineDecay(0.0, 20, warmup_target=0.5, warmup_steps=4), 4)")
     report = kernel.profile("fit(model, rows=640)")

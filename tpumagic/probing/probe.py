@@ -54,7 +54,7 @@ class Lane:
         self.steps_per_call = 1
         self._steps_source: Source = "asked"
         self.trained_examples = 0  # where the trainer counts them; otherwise each step is taken to have a full batch
-        self._batches = self._inferred_examples = 0
+        self.startup_steps = self._batches = self._inferred_examples = 0
         self.phase: PhaseKind | None = None  # set by `watch_phase`
         self.placement, self.plan = Placement(), Plan()
         self.step_site: Site | None = None
@@ -81,7 +81,7 @@ class Lane:
             self.emit(Busy(now := perf_counter(), now))
 
     def work(self) -> Work:
-        return Work(self.steps or 0, self.trained_examples, self._batches, self._inferred_examples)
+        return Work(self.steps or 0, self.trained_examples, self._batches, self._inferred_examples, self.startup_steps)
 
     def place(self, placement: Placement) -> None:
         self.placement = placement

@@ -79,7 +79,7 @@ def _pace(record: Record, startup_seconds: float, work_seconds: float) -> Phase:
         seconds = sum(phase.seconds - phase.startup_seconds for phase in own)
     else:  # a loop of the user's has no marked ends
         seconds = work_seconds - startup_seconds - sum(p.seconds - p.startup_seconds for p in phases if p not in own)
-    return Phase("train", steps, max(0.0, seconds), examples=examples)
+    return Phase("train", steps, max(0.0, seconds), examples=examples, startup_steps=work.startup_steps)
 
 
 def _with_doubt(phase: Phase, idle: float | None, idle_range: IdleRange | None) -> Phase:

@@ -127,6 +127,7 @@ def _phase(row: _Row, fold: int | None, batch: int | None, saw_work: bool) -> Ph
         fold=fold,
         line=began.site.line if began.site else None,
         calls=row.calls,
+        startup_steps=work.startup_steps,
     )
 
 

@@ -63,11 +63,13 @@ class Phase:
     fold: int | None = None  # which model, from 1, where the cell trained several
     line: int | None = None
     calls: int = 1  # that this row stands for
+    startup_steps: int = 0  # whose time cannot be told from a first compile's
 
     @property
     def step_seconds(self) -> float | None:
         """After start-up."""
-        return (self.seconds - self.startup_seconds) / self.steps or None if self.steps else None
+        steps = self.steps - self.startup_steps
+        return (self.seconds - self.startup_seconds) / steps or None if self.steps and steps > 0 else None
 
     @property
     def examples_per_second(self) -> float | None:

@@ -34,14 +34,14 @@ class Compiles:
                     compiled = request.has_traced()
                 else:
                     compiled = end - start > COMPILE_SLOWDOWN * usual + COMPILE_SECONDS
-                self._on_new_signature(lane, program.name, request, end, compiled)
+                self._on_new_signature(lane, call, request, end, compiled)
         if not compiled:
             program.quickest_seconds = min(usual or end - start, end - start)
         elif usual is None:
             program.quickest_seconds = 0.0
         return compiled
 
-    def _on_new_signature(self, lane: Lane, name: str, request: hooks.Request, end: float, compiled: bool) -> None:
+    def _on_new_signature(self, lane: Lane, call: Call, request: hooks.Request, end: float, compiled: bool) -> None:
         key = identity(request.function.python_function)
         before, self._signatures[key] = self._signatures.get(key), _signature(request)
         if compiled:
@@ -49,8 +49,10 @@ class Compiles:
             if change is None and before is not None and request.function is not self._functions[key]():
                 change = NEW_FUNCTION
             site = self._sink.stacks.site(sys._getframe())
-            lane.emit(Compile(request.start, end, name, before is None, lane.calls, site, change))
-            if before is not None:
+            lane.emit(Compile(request.start, end, call.program.name, before is None, lane.calls, site, change))
+            call.is_startup = before is None
+            # Otherwise the next call's wait for its batches would come before any work, and count as start-up.
+            if before is not None or (call.program.trains and call.program.fetches_batches):
                 lane.emit(Busy(end, end))
         self._functions[key] = weakly(request.function)
 

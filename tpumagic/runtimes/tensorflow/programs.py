@@ -70,6 +70,7 @@ class Call:
     inputs: list[Any]
     result: Any = None
     is_counted: bool = False
+    is_startup: bool = False  # it held a first compile
     repeats: int | None = None  # batches that it trained on; None if the graph loops and raises no counter
     count: int | None = None  # of its first optimizer afterwards, where that was read
     waiting: list[Callable[["Call"], object]] = field(default_factory=list)

@@ -133,6 +133,8 @@ class TensorFlowFit(Fit):
 
     def on_call(self, lane: Lane, call: Any) -> None:
         if call.repeats:
+            if call.is_startup and call.repeats > 1 and self._optimizer:
+                lane.startup_steps += call.repeats // self._optimizer.batches_per_step
             self._program = call.program
             self._batches_in_call += call.repeats
             self.rows += self._logs_mean and (call.rows() or 0)

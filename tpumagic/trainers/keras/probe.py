@@ -1,6 +1,8 @@
 """Measures Keras: steps, losses and rates. The backend's own probe times the device."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from operator import length_hint
 from time import perf_counter
 from typing import Any
 
@@ -43,6 +45,7 @@ class KerasProbe(Probe):
         self._planned = 0, 0  # batches in an epoch, and epochs
         self._first_epoch = 0
         self._given_batch: int | None = None
+        self._is_endless = False  # as far as the loader tells
         self._trained_until: float | None = None
         self._before, self._after = shield.guard(task, self._before_call), shield.guard(task, self._after_call)
 
@@ -109,6 +112,7 @@ class KerasProbe(Probe):
     def _on_fit(self, model: Any, x: Any = None, y: Any = None, batch_size: Any = None, *_: Any, **__: Any) -> None:
         kind = loader_kind(x)
         self._given_batch = int(batch_size) if batch_size and kind == "memory" else None
+        self._is_endless = isinstance(x, Iterator) or ("tf.data" in (kind or "") and not length_hint(x))
         self.sink.lane().emit(Feed(kind))
 
     def _on_tensorflow_fit(self, model: Any, *_: Any, **__: Any) -> None:
@@ -132,7 +136,10 @@ class KerasProbe(Probe):
         params, self._fit = callbacks.params, None
         stops_early = any(isinstance(callback, keras.callbacks.EarlyStopping) for callback in callbacks.callbacks)
         self._tell(blocking_callbacks=tuple(hooks.blocking_callbacks(callbacks)), stops_early=stops_early)
-        self._planned = params.get("steps") or 0, params.get("epochs") or 0
+        batches = params.get("steps") or 0
+        if self._is_endless:  # Keras then runs only whole calls
+            batches += -batches % callbacks.model.steps_per_execution
+        self._planned = batches, params.get("epochs") or 0
 
     def _on_epoch_begin(self, callbacks: Any, epoch: int, *_: Any, **__: Any) -> None:
         lane, (batches, epochs) = self.sink.lane(), self._planned
@@ -144,10 +151,12 @@ class KerasProbe(Probe):
             total_steps = done + planned if planned > 0 else None
             lane.replan(Plan(total_steps, lane.plan.epochs_done, batches // batches_per_step or None, done))
             self._first_epoch = epoch
-        elif (plan := lane.plan).total_steps is None and epoch == self._first_epoch + 1:  # a length is known by now
+        elif epoch == self._first_epoch + 1:  # the true length is known by now
+            plan = lane.plan
             per_epoch = (lane.steps or 0) - plan.steps_before
             total_steps = plan.steps_before + per_epoch * (callbacks.params["epochs"] - self._first_epoch)
-            lane.replan(replace(plan, total_steps=total_steps or None, steps_per_epoch=per_epoch or None))
+            if plan.total_steps is None or abs(per_epoch - (plan.steps_per_epoch or 0)) > 1:  # 1 is accumulation's
+                lane.replan(replace(plan, total_steps=total_steps or None, steps_per_epoch=per_epoch or None))
         self._planned = 0, 0
 
     def _on_epoch_end(self, _: None, __: None, callbacks: Any, epoch: int, logs: dict[str, Any] | None = None) -> None:
