@@ -112,6 +112,7 @@ def test_what_is_not_known_is_said():
         (curves(accuracy=[0.9]), curves(accuracy=[0.7]), "a lower accuracy (0.7 against 0.9)"),
         (curves(loss=[1.0]), curves(loss=[math.nan]), "a loss of NaN"),
         (curves(loss=[0.3] * 100), curves(loss=[0.3] * 99 + [0.5]), None),
+        (curves(val_loss=[0.5], loss=[0.1]), curves(val_loss=[0.4], loss=[0.3]), None),
         (curves(accuracy=[0.7], loss=[0.5]), curves(accuracy=[0.9], loss=[0.2]), None),
     ],
 )

@@ -149,12 +149,16 @@ def _start_up(run: Named, other: Named) -> list[str]:
 
 
 def _learns_less(run: Named, other: Named) -> list[str]:
+    is_validated = False
     for name, (words, change) in _METRICS.items():
         own, others = (each.report.series[name].values if name in each.report.series else [] for each in (run, other))
         if not (own and others and math.isfinite(others[-1])):
             continue
         if not math.isfinite(own[-1]):
             return [f"but {run.name} ends with a {name} of {number(own[-1])}"]
+        if is_validated and not name.startswith("val_"):
+            continue
+        is_validated = name.startswith("val_")
         # One batch's value is noisy, so the last tenth of the curves must agree.
         tails = [each[-1 - len(each) // 10 :] for each in (own, others)]
         ends = [[tail[-1] for tail in tails], [sum(tail) / len(tail) for tail in tails]]
