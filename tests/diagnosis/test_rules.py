@@ -28,7 +28,7 @@ from tpumagic.events import (
     Steps,
 )
 from tpumagic.hardware.chips import CHIPS
-from tpumagic.report import CAUSES, IdleRange, Report, Series
+from tpumagic.report import CAUSES, IdleRange, Phase, Report, Series
 from tpumagic.runtimes.jax.description import JAX
 from tpumagic.timeline import IdleShare
 from tpumagic.trainers.keras.description import KERAS
@@ -131,6 +131,24 @@ def test_a_gap_that_is_still_open_is_not_called_unexplained():
     ended = record([idle("unexplained", 80, gaps=1)])
     running = replace(ended, report=replace(ended.report, status="running"))
     assert (verdict(ended), verdict(running)) == (["unexplained-idle"], [])
+
+
+@pytest.mark.parametrize(
+    ("line", "fix"), [(2, "Use longer epochs"), (3, "Each call of predict"), (4, "That is the cost")]
+)
+def test_long_pauses_are_advised_by_what_their_line_does(line, fix):
+    shares = [IdleShare("dispatch", Site(line, f"line {line}", "most()"), 12, 4), idle("dispatch", 8, 4, "compiling")]
+    paused = record(shares, plan=Plan(epochs_done=4))
+    phases = [Phase("train", 1000, 90, line=2), Phase("predict", 9, 5, line=3)]
+    (finding,) = diagnose(replace(paused, report=replace(paused.report, phases=phases)))
+    assert "idle for 20.0 s, 12.0 s of that at `most()`" in finding.message
+    assert finding.fix.startswith(fix)
+
+
+def test_a_wait_in_each_of_a_few_long_calls_is_a_slow_loader():
+    slow = record([idle("input", 80, gaps=4)], calls=Calls(6))
+    (finding,) = diagnose(replace(slow, facts=slow.facts._replace(steps=Steps(96, 16))))
+    assert "a few long waits" not in finding.message
 
 
 def test_waits_between_epochs_are_told_apart_from_those_at_every_step():

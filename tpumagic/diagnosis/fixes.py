@@ -8,7 +8,8 @@ UNKNOWN_NAMES = {"model": "model", "optimizer": "optimizer"}
 _TUNE_WORKERS = "# To find the best number, write num_workers=workers and run: %%tpu_tune workers=2,4,8"
 _TUNE_BATCH = "# To compare sizes, keep yours in a variable `batch` and run: %%tpu_tune batch=$batches_to_try"
 _PARALLEL_MAP = (
-    "Give each map() num_parallel_calls=tf.data.AUTOTUNE, and add cache() after the last that is not random."
+    "Give each map() num_parallel_calls=tf.data.AUTOTUNE, and add cache() after the last that is not random, before "
+    "any repeat(). Build the dataset once, as each new one starts with an empty cache."
 )
 _ONCE = "Decode, resize or tokenize once, before training, so that making a batch is cheap."
 
@@ -33,7 +34,8 @@ GENERAL = {
     "input-bound from a tf.data set": f"$loader = $loader.prefetch(tf.data.AUTOTUNE)\n# {_PARALLEL_MAP}",
     "input-bound from a tf.data set, unnamed": f"End the dataset with .prefetch(tf.data.AUTOTUNE). {_PARALLEL_MAP}",
     "input-bound from a prefetched tf.data set": (
-        f"The dataset prefetches already, so its source is slower than a step. {_PARALLEL_MAP}"
+        f"The dataset prefetches already, so its source is slower than a step. {_PARALLEL_MAP} "
+        f"If all that is done: {_ONCE}"
     ),
     "input-bound from a PyDataset": "$loader.workers = 4\n$loader.use_multiprocessing = True  # if it runs Python",
     "input-bound from a PyDataset, unnamed": (
@@ -44,6 +46,7 @@ GENERAL = {
         f"The PyDataset's workers cannot keep up. {_ONCE} Or give it more of them. If it runs much Python, they help "
         "only with use_multiprocessing=True."
     ),
+    "between-models": "That is the cost of building or clearing a model. Longer training does not add to it.",
     "first-batch": "A longer run pays that only once. If it is long, look for a large shuffle buffer, or a download.",
     "restarts": "Keep the loader going from one epoch to the next, as DataLoader(..., persistent_workers=True) does.",
     "dispatch-bound": f"Use a larger batch, so that the device has work during Python's next call.\n{_TUNE_BATCH}",

@@ -21,14 +21,16 @@ from tpumagic.diagnosis.shares import (
     total,
     turns_of,
 )
-from tpumagic.events import UNTIMED_CALL_SECONDS
+from tpumagic.events import UNTIMED_CALL_SECONDS, Site
 from tpumagic.report import Finding
+from tpumagic.timeline import IdleShare
 
 TARGET_DISPATCH_SHARE = 0.05
 # From the first of these on, most of what fewer calls can give has been had.
 FUSED_STEPS_PER_CALL, MOST_STEPS_PER_CALL = 8, 256
 USUAL_BATCH = 32
 MENTIONED_SHARE = 0.1  # of a finding's seconds
+MOST_SHARE = 0.8  # likewise, from which one line is named for them all
 FEWEST_SINGLE_OPS = 10  # in a step. Fewer only prepare its batch
 _BETWEEN_EPOCHS = "in a few long waits, as when the loader first starts, or starts again for each epoch"
 
@@ -72,6 +74,17 @@ def chores(record: Record) -> Finding | None:
     )
 
 
+def _restart_fix(record: Record, site: Site | None) -> str:
+    """For the kind of work that the line does."""
+    kinds = {phase.kind for phase in record.report.phases if phase.line == line_of(site)}
+    return record.fix("restarts in inference" * bool(kinds and "train" not in kinds), "restarts")
+
+
+def _partly_at(site: Site | None, shares: list[IdleShare], seconds: float) -> str:
+    own_seconds = total([share for share in shares if share.site == site])
+    return at(site) if not site or own_seconds >= MOST_SHARE * seconds else f", {span(own_seconds)} of that{at(site)}"
+
+
 def _is_one_wait(record: Record) -> bool:
     """Where there were several epochs, and so a wait at each would have shown."""
     shares = occasional(record, "input")
@@ -84,14 +97,15 @@ def input_bound(record: Record) -> Finding | None:
         return None
     severity, seconds, site = judged
     amount = "up to " * (record.sure_share < MOSTLY_SURE) + f"{span(seconds)}"
-    message = f"The {record.device} waited {amount} for batches{at(site)}. Without the wait: {record.gain(seconds)}."
+    where = _partly_at(site, shares_of(record, "input"), seconds)
+    message = f"The {record.device} waited {amount} for batches{where}. Without the wait: {record.gain(seconds)}."
     cure, long_waits = _loader_fix(record), total(occasional(record, "input"))
     if seconds == long_waits and _is_one_wait(record):
         message = f"The {record.device} waited {amount} for a batch{at(site)}, once, as when the loader first starts."
         cure = record.fix("first-batch")
     elif seconds == long_waits:
         message += f" That was {_BETWEEN_EPOCHS}."
-        cure = f"{record.fix('restarts')}\n{cure}".strip()
+        cure = f"{_restart_fix(record, site)}\n{cure}".strip()
     elif severity_of(record, long_waits, math.inf):
         message += f" Another {span(long_waits)} went {_BETWEEN_EPOCHS}."
         cure = f"{cure}\n{record.fix('restarts')}".strip()
@@ -102,8 +116,9 @@ def host_bound(record: Record) -> Finding | None:
     if not (judged := judge(record, shares_of(record, "host"), is_call_cost(record, "host"))):
         return None
     severity, seconds, site = judged
+    where = _partly_at(site, shares_of(record, "host"), seconds)
     message = (
-        f"Python worked for {span(seconds)}{at(site)} while the {record.device} had nothing to do. Without that: "
+        f"Python worked for {span(seconds)}{where} while the {record.device} had nothing to do. Without that: "
         f"{record.gain(seconds)}."
     )
     is_once = all(share.gaps < FEWEST_PAUSES for share in shares_of(record, "host") if share.site == site)
@@ -202,7 +217,10 @@ def _long_framework_pauses(record: Record) -> Finding | None:
         return None
     site = costliest(shares)
     message = (
-        f"The framework's own Python left the {record.device} idle for {span(seconds)}{at(site)}, in a few long "
-        f"pauses, as between epochs. Without that: {record.gain(seconds)}."
+        f"The framework's own Python left the {record.device} idle for {span(seconds)}"
+        f"{_partly_at(site, shares, seconds)}, in a few long pauses, as between epochs. "
+        f"Without that: {record.gain(seconds)}."
     )
-    return Finding("dispatch-bound", "note", message, record.fix("restarts"), line_of(site), seconds)
+    lines = {phase.line for phase in record.report.phases}
+    cure = record.fix("between-models") if site and lines and site.line not in lines else _restart_fix(record, site)
+    return Finding("dispatch-bound", "note", message, cure, line_of(site), seconds)

@@ -38,7 +38,8 @@ def _is_regular(record: Record, share: IdleShare) -> bool:
     """Whether it comes back step after step. A loader with several workers stalls only every few batches."""
     calls, epochs = turns_of(record), record.facts.plan.epochs_done or 0
     if share.cause == "input":
-        return share.gaps >= max(5, calls / 20, min(3 * epochs, calls / 2))
+        fewest = min(5, max(2, calls / 2)) if record.facts.steps.per_call > 1 else 5
+        return share.gaps >= max(fewest, calls / 20, min(3 * epochs, calls / 2))
     return share.gaps >= max(5, min(calls / 4, ALWAYS_REGULAR_GAPS))
 
 

@@ -63,7 +63,7 @@ class Cell:
     def notes(self, has_trained: bool) -> list[str]:
         notes = self._inheritance.notes(has_trained, "in an earlier cell", "in this cell") + self._notes
         if has_trained and (names := self._put_back - self._inheritance.changed):
-            notes.append(f"Each trial trained from {listed(names)}, made in an earlier cell, and put that back.")
+            notes.append(f"Each trial replaced {listed(names)}, made in an earlier cell, and put that back.")
         return [*notes, "Trials keep none of the cell's variables. To train, run the cell without %%tpu_tune."]
 
 
