@@ -1,9 +1,10 @@
 """Looks at the training threads a few hundred times a second, to learn what they do while the device waits."""
 
+import math
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter
 from types import CodeType, FrameType
@@ -20,6 +21,7 @@ SHORTEST_PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 0.002, 0.01
 SAMPLES_AT_EACH_PERIOD = 250  # a short run needs every sample; a long one has plenty
 JITTER = 0.4  # or a loop with the sampler's own period would always be seen at one line
 DELAYS_AVERAGED = 16
+LONG_STALL_SECONDS, ALIKE_STALLS = 0.02, 0.25  # longer than a scheduler's; within that share, from the same line
 
 T = TypeVar("T")
 
@@ -37,6 +39,7 @@ class Sampler:
         self._stacks, self._lanes, self._watcher = stacks, lanes, watcher
         self._last_stack: Stack = ()
         self._last_time = 0.0
+        self._long_stall = 0.0, Activity("host")  # the latest that was caught at its own line
         self._running = threading.Lock()
         self._running.acquire()
 
@@ -88,8 +91,9 @@ class Sampler:
         seconds, self._last_time = max(now - self._last_time, 0.0), max(now, self._last_time)
         late_seconds = min(now - self._watcher.beat.next_due, seconds)
         late_seconds = late_seconds if late_seconds > STALL_SECONDS else 0.0
-        thread_ids = frames.keys() if late_seconds else frames.keys() & [lane.thread_id for lane in self._lanes()]
-        places = {thread_id: self._place(frames[thread_id]) for thread_id in thread_ids}
+        thread_ids = [lane.thread_id for lane in self._lanes()]  # first, before they move on
+        thread_ids += frames.keys() - thread_ids if late_seconds else ()
+        places = {thread_id: self._place(frames[thread_id]) for thread_id in thread_ids if thread_id in frames}
         frames.clear()  # what follows can be slow, and a frame keeps its variables alive after it has returned
         for lane in self._lanes():
             if place := places.get(lane.thread_id):
@@ -98,25 +102,27 @@ class Sampler:
                     arrived = now - min(seconds - late_seconds, LONGEST_PERIOD_SECONDS) / 2
                     lane.stuck_at = instruction, now, arrived, self._watcher.stalled_seconds(now)
                 before, self._last_stack = self._last_stack, place.stack
-                blamed = late_seconds and self._blame(
-                    before, [other for other in places.values() if other is not place]
-                )
+                others = (other for other in places.values() if other is not place)
+                blamed = late_seconds and self._blame(late_seconds, before, others)
                 lane.looks.append((now, seconds, blamed or self._last_stack))
 
     def _place(self, frame: FrameType) -> _Place:
         return _Place(frame.f_code, frame.f_lasti, self._stacks.capture(frame))
 
-    def _blame(self, before: Stack, other_threads: list[_Place]) -> Activity | None:
+    def _blame(self, late_seconds: float, before: Stack, other_threads: Iterable[_Place]) -> Activity | None:
         """After a stall the thread is found where it next let go of the GIL, which is often its call to the device."""
         stacks = self._stacks
         if (found := stacks.activity(self._last_stack)).cause in ("input", "host"):
+            if late_seconds > LONG_STALL_SECONDS:
+                self._long_stall = late_seconds, found
             return None
         for code, _, stack in other_threads:  # a loader's thread had the GIL, unless it is waiting at its queue
             if code is threading.Condition.wait.__code__:
                 continue
             if is_user_file(code.co_filename) or stacks.activity(stack).cause == "input":
                 return found._replace(cause="input")
-        earlier = stacks.activity(before)
+        known_seconds, known = self._long_stall
+        earlier = known if math.isclose(late_seconds, known_seconds, rel_tol=ALIKE_STALLS) else stacks.activity(before)
         return earlier if found.cause == "dispatch" and earlier.cause in ("input", "host") else None
 
 
