@@ -220,7 +220,7 @@ class Recorder:
         )
         work_seconds = min(summary.wall_seconds, (now if busy_since else self.last_work or now) - self._start)
         record = replace(record, report=with_figures(record, summary, work_seconds))
-        milestones = self.progress.milestones(summary.breakdown["startup"])
+        milestones = self.progress.milestones(summary.breakdown["startup"] - summary.unsettled_startup_seconds)
         course = Course(milestones, self._given_total_steps, *self._phases.later())
         return replace(record, report=with_projection(record, course))
 

@@ -25,6 +25,7 @@ class Summary:
     device_use: TimeSeries
     doubt: Doubt
     stretches: int  # of unbroken work
+    unsettled_startup_seconds: float = 0.0  # in first compiles, which may follow a mark that is not yet passed
 
     @property
     def steady_seconds(self) -> float:
@@ -137,6 +138,7 @@ class Timeline:
             self._use.until(self._settled - self._start) if self._saw_work else TimeSeries(),
             Doubt(max(0.0, self._less_seconds), max(0.0, self._more_seconds) + held_doubt_seconds),
             self._stretches,
+            explained_seconds - unsettled_seconds,
         )
 
     def _add_gap(self, start: float, end: float) -> None:
