@@ -90,7 +90,7 @@ CASES = {
         "loader": Case("input-bound", "data = Slow()\nBLANK\nbuild().fit(data, verbose=0)", "", r"data\.workers = \d"),
         "saving": Case(
             "host-bound",
-            "fit(build(), callbacks=[BLANK])",
+            "fit(build(), batch_size=32, epochs=2, callbacks=[BLANK])",
             "keras.callbacks.ModelCheckpoint('all.keras', save_freq=1)",
             r"keras\.callbacks\..*",
         ),
