@@ -1,7 +1,7 @@
 """Time lost to how the device's programs are built: compiled again, never launched, or cut by a host op."""
 
 from tpumagic.diagnosis.record import FEWEST_STEPS, Record, at, line_of, span
-from tpumagic.diagnosis.shares import NOTE_SHARE, is_worth_a_note
+from tpumagic.diagnosis.shares import MOST_SHARE, NOTE_SHARE, is_worth_a_note
 from tpumagic.report import Finding
 
 # A healthy run compiles again for a short last batch, and once more as its state settles into its final types.
@@ -9,7 +9,6 @@ FEWEST_RECOMPILES = 4
 # With no changed argument to point at, a few compiles far apart are new models, as in cross-validation.
 UNEXPLAINED_STEP_SHARE = 0.1
 COSTLY_SHARE, COSTLY_SECONDS = 0.25, 1.0  # from which it is a fault however rare it is, if it came back
-MOST_OF_IT = 0.8
 # Any model takes seconds to compile. That is a fault only if it is long, or if the program need not be so large.
 SLOW_COMPILE_SHARE, UNROLLED_COMPILE_SECONDS, NOTED_COMPILE_SECONDS, LONG_COMPILE_SECONDS = 0.3, 2.0, 5.0, 20.0
 UNROLLED_OPERATIONS = 1000
@@ -37,7 +36,7 @@ def recompilation(record: Record) -> Finding | None:
     message = (
         f"Compiling {worst.program} again, {f'{worst.count} times' if worst.count > 1 else 'once'}{at(site)}"
         f"{f': {change.text}' if change else ''}. Recompiling took {span(seconds)}"
-        f"{', that of other programs included' * (worst.seconds < MOST_OF_IT * seconds)}."
+        f"{', that of other programs included' * (worst.seconds < MOST_SHARE * seconds)}."
     )
     if steps > 1 and not has_settled:
         message += f" Without it: {record.gain(seconds, True)}."

@@ -7,6 +7,7 @@ from tpumagic.diagnosis.shares import (
     CHORES,
     DISPATCH_WARNING_SHARE,
     FEWEST_PAUSES,
+    MOST_SHARE,
     PER_CALL_FLOOR_SECONDS,
     WARNING_SHARE,
     chore_of,
@@ -30,7 +31,6 @@ TARGET_DISPATCH_SHARE = 0.05
 FUSED_STEPS_PER_CALL, MOST_STEPS_PER_CALL = 8, 256
 USUAL_BATCH = 32
 MENTIONED_SHARE = 0.1  # of a finding's seconds
-MOST_SHARE = 0.8  # likewise, from which one line is named for them all
 FEWEST_SINGLE_OPS = 10  # in a step. Fewer only prepare its batch
 _BETWEEN_EPOCHS = "in a few long waits, as when the loader first starts, or starts again for each epoch"
 

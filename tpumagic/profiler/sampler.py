@@ -91,11 +91,12 @@ class Sampler:
         seconds, self._last_time = max(now - self._last_time, 0.0), max(now, self._last_time)
         late_seconds = min(now - self._watcher.beat.next_due, seconds)
         late_seconds = late_seconds if late_seconds > STALL_SECONDS else 0.0
-        thread_ids = [lane.thread_id for lane in self._lanes()]  # first, before they move on
+        lanes = self._lanes()
+        thread_ids = [lane.thread_id for lane in lanes]  # first, before they move on
         thread_ids += frames.keys() - thread_ids if late_seconds else ()
         places = {thread_id: self._place(frames[thread_id]) for thread_id in thread_ids if thread_id in frames}
         frames.clear()  # what follows can be slow, and a frame keeps its variables alive after it has returned
-        for lane in self._lanes():
+        for lane in lanes:
             if place := places.get(lane.thread_id):
                 instruction = id(place.code), place.instruction
                 if not ((stuck := lane.stuck_at) and stuck[0] == instruction):

@@ -69,7 +69,7 @@ class Phase:
     def step_seconds(self) -> float | None:
         """After start-up."""
         steps = self.steps - self.startup_steps
-        return (self.seconds - self.startup_seconds) / steps or None if self.steps and steps > 0 else None
+        return (self.seconds - self.startup_seconds) / steps or None if steps > 0 else None
 
     @property
     def examples_per_second(self) -> float | None:

@@ -121,7 +121,8 @@ class Timeline:
         unsettled_seconds = sum(end - start for start, end in unsettled)
         startups = [(pause.start, min(pause.end, now)) for pause in self._pauses if pause.cause == "startup"]
         explained_seconds = sum(end - start for start, end in union([*unsettled, *startups], work_from))
-        breakdown["startup"] += work_from - self._settled + explained_seconds - unsettled_seconds
+        unsettled_startup_seconds = explained_seconds - unsettled_seconds
+        breakdown["startup"] += work_from - self._settled + unsettled_startup_seconds
         breakdown["busy"] += unsettled_seconds
         breakdown["unexplained"] += max(0.0, now - work_from - explained_seconds)
         held_doubt_seconds = sum(
@@ -138,7 +139,7 @@ class Timeline:
             self._use.until(self._settled - self._start) if self._saw_work else TimeSeries(),
             Doubt(max(0.0, self._less_seconds), max(0.0, self._more_seconds) + held_doubt_seconds),
             self._stretches,
-            explained_seconds - unsettled_seconds,
+            unsettled_startup_seconds,
         )
 
     def _add_gap(self, start: float, end: float) -> None:
