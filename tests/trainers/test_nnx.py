@@ -1,5 +1,7 @@
 """Flax NNX in each way that its guides write a loop, against a replay that reads every loss."""
 
+import re
+
 import pytest
 from pytest import approx  # noqa: PT013
 from real_kernel import Kernel, codes
@@ -67,15 +69,16 @@ def assert_followed(kernel, report):
     assert report.series["learning_rate"].values == approx(kernel.value("rates[:24]"), rel=1e-5)
 
 
-def test_the_tutorials_loop_whose_step_returns_nothing(kernel):
-    kernel.run("fresh()\nlog = {}")
+@pytest.mark.parametrize("bind", ["functools.partial", "nnx.cached_partial"])
+def test_the_tutorials_loop_whose_step_returns_nothing(kernel, bind):
+    kernel.run(f"import functools\nfresh()\nlog, bound = {{}}, {bind}(train_step, model, optimizer, metrics)")
     report = kernel.profile("""
         for number, (x, y) in enumerate(batches):
             if number == 0:
                 for x_test, y_test in batches[:5]:
                     eval_step(model, metrics, x_test, y_test)
                 metrics.reset()
-            train_step(model, optimizer, metrics, x, y)
+            bound(x, y)
             if number % 8 == 7:
                 for prefix in "", "val_":
                     for x, y in batches[:12] if prefix else ():
@@ -154,6 +157,20 @@ def test_other_ways_to_call_the_step(kernel, needs, loop):
     assert report.environment.global_batch in (32, None)
     assert report.series["loss"].values == approx(kernel.value("losses"), rel=1e-4)
     assert report.series["learning_rate"].values == approx(kernel.value("rates[:24]"), rel=1e-5)
+
+
+def test_the_fix_for_dispatch_runs_as_printed_and_is_not_given_twice(kernel):
+    kernel.run("fresh()\nnet, rngs = model, nnx.Rngs(0)\nnoisy = nnx.jit(lambda m, o, s, _, x, y: step(m, o, s, x, y))")
+
+    def fix_after(call):
+        report = kernel.profile(f"for x, y in batches * 60:\n    {call}")
+        assert report.steps == 24 * 60
+        return next((finding.fix for finding in report.findings if finding.code == "dispatch-bound"), "")
+
+    fix = fix_after("noisy(net, optimizer, metrics, rngs, x, y=y)")
+    assert "nnx.cached_partial(noisy, net, optimizer, metrics, rngs)" in fix
+    kernel.run(fix)
+    assert "cached_partial" not in fix_after(re.search(r"call (cached_step\(.*?\))", fix)[1])
 
 
 def test_accumulation(kernel):

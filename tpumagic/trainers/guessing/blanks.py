@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -13,6 +14,7 @@ from tpumagic.trainers.guessing.turns import value_of
 from tpumagic.trainers.guessing.variables import local_variables
 
 _WRAPPERS = ("enumerate", "tqdm", "iter")
+_HOLDS_STATE = {"Module", "Optimizer", "Metric", "Rngs"}
 
 
 def tell_names(lane: Lane, frames: Iterable[FrameType]) -> None:
@@ -31,7 +33,7 @@ def tell_names(lane: Lane, frames: Iterable[FrameType]) -> None:
                 blanks["model"] = ast.unparse(call.func.value)
             source = next(iter([*call.args, *(word.value for word in call.keywords if word.arg == "x")]), None)
         elif call and not depth:
-            blanks["step"] = ast.unparse(call.func)
+            blanks |= {"step": ast.unparse(call.func)} | _held_blanks(call, variables)
         if not lane.phase and isinstance(loop, ast.For):
             batch, source = _unwrapped(loop.target, loop.iter)
             if not depth and call:
@@ -64,10 +66,23 @@ def _by_type(variables: dict[str, Any]) -> dict[str, str]:
     """Where just one variable is of that kind."""
     blanks: dict[str, str] = {}
     for blank in ("optimizer", "strategy"):
-        kinds = ((name, type(value).__mro__) for name, value in variables.items() if name[0] != "_")
-        found = [name for name, bases in kinds if any(base.__name__ == blank.title() for base in bases)]
+        found = [name for name, value in variables.items() if name[0] != "_" and blank.title() in _kinds(value)]
         blanks |= {blank: found[0]} if len(found) == 1 else {}
     return blanks
+
+
+def _held_blanks(call: ast.Call, variables: dict[str, Any]) -> dict[str, str]:
+    """For binding a step's first arguments once: those that hold state, if an optimizer is among them."""
+    kinds = [_kinds(value_of(argument, variables)) for argument in call.args]
+    held = list(takewhile(_HOLDS_STATE.intersection, kinds))
+    if not any("Optimizer" in own for own in held):
+        return {}
+    given = [ast.unparse(argument) for argument in (*call.args, *call.keywords)]
+    return {"held": ", ".join(given[: len(held)]), "not_held": ", ".join(given[len(held) :])}
+
+
+def _kinds(value: Any) -> set[str]:
+    return {base.__name__ for base in type(value).__mro__}
 
 
 def _step_blanks(statement: ast.AST, call: ast.Call, loop: ast.For, batch: ast.expr) -> dict[str, str]:
@@ -92,7 +107,7 @@ def _together(variables: Iterable[str]) -> str:
 
 
 def loader_kind(loader: Any) -> str | None:
-    kinds = {base.__name__ for base in type(loader).__mro__}
+    kinds = _kinds(loader)
     if "DatasetV2" in kinds:
         return "a prefetched tf.data set" if "_PrefetchDataset" in kinds else "a tf.data set"
     if "PyDataset" in kinds:

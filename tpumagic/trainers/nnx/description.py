@@ -26,11 +26,13 @@ NNX = Trainer(
             "nnx.update((model, $optimizer), jax.device_put(nnx.state((model, $optimizer)), replicated))\n"
             "batch = jax.device_put(batch, data_sharding)"
         ),
-        "dispatch-bound": (
-            "nnx.jit walks the whole model in Python at each call. Do that once, before the loop:\n"
-            "cached_step = nnx.cached_partial($step, model, $optimizer)  # and the metrics, if the step takes them\n"
-            "Then call cached_step with the batch alone. If the device still waits, use a larger batch."
+        "dispatch-bound, named": (
+            "# nnx.jit walks the whole model in Python at each call. Do that once, before the loop.\n"
+            "# It keeps the mode that the model has then, so after an eval(), first call the model's train().\n"
+            "cached_step = nnx.cached_partial($step, $held)\n"
+            "# In the loop, call cached_step($not_held). If the device still waits, use a larger batch."
         ),
+        "dispatch-bound": "Use a larger batch, such as $batch, so that the device has work during Python's next call.",
         "not-compiled": "Put the whole step, with optimizer.update(), under @nnx.jit.",
         "host-sync": (
             "Read values, and call a metric's compute(), only once an epoch. Until then, an nnx.MultiMetric that the "

@@ -34,11 +34,14 @@ class Metrics:
         sink.shield.observe(nnx.metrics.Average, "compute", _TASK, after=self._on_computed)
 
     def were_given(self, metrics: list[Any], trains: bool) -> None:
-        """One set of metrics often serves training and validation in turn."""
+        """One set of metrics often serves training and validation in turn.
+
+        The note is on a variable, since nnx.cached_partial gives the step a clone that shares only those.
+        """
         self._last_call_trained = trains
         for average in self._averages(*metrics):
-            if self._is_for_training.get(average) is not trains:
-                self._is_for_training.put(average, trains)
+            if self._is_for_training.get(average.count) is not trains:
+                self._is_for_training.put(average.count, trains)
 
     def _averages(self, *metrics: Any) -> list[Any]:
         """Notes the name that each has in its MultiMetric."""
@@ -74,7 +77,7 @@ class Metrics:
         return named.get("loss") or next(losses, None) or named.get("values")
 
     def _on_computed(self, _: None, value: Any, average: Any) -> None:
-        lane, trains = self._sink.lane(), self._is_for_training.get(average)
+        lane, trains = self._sink.lane(), self._is_for_training.get(average.count)
         if is_tracing() or not lane.steps or self._name(average) == "values":  # it was given no name
             return
         name = ("" if (self._last_call_trained if trains is None else trains) else "val_") + self._name(average)
