@@ -117,6 +117,7 @@ def test_an_interrupt_keeps_the_trials_so_far_and_stops_run_all(kernel):
         pytest.param("n=" + "1," * 5000, "n", "the limit is 10,000", id="long"),
         ("n=1 m=1", "n  # m", "never reads `m`"),
         ("n=1", "n = 3", "never reads `n`"),
+        ("n=1", "!python train.py", "!python train.py --n $n"),
         ("n=1", "def f(n): return n\nf(n=2).n, 'n'", "never reads `n`"),
         ("n=1", "for n in range(3): print(n)", "replaces `n` at line 3"),
         ("n=1", "await n", "`await`"),

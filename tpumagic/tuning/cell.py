@@ -85,7 +85,8 @@ def _take_over(name: str, module: ast.Module, reads: Reads) -> list[str]:
     if name not in reads.names:
         raise InvalidValue(
             f"The cell never reads `{name}`, so every trial would be the same. Check the spelling, and move the lines "
-            "that use it, such as those that batch the data or compile the model, into this cell."
+            "that use it, such as those that batch the data or compile the model, into this cell. Give it to a "
+            f"script as an argument, and read it there: !python train.py --{name} ${name}"
         )
     return [f"Line {line} sets `{name}`. Trials used their own value instead, so change that line." for line in lines]
 
