@@ -278,10 +278,15 @@ def test_case(kernel_for, framework, case):
     if framework == "torch_xla":  # its step is real arithmetic, whose time follows the machine's load
         kernel.run("measure_pace()")
     kernel.run(case.setup)
+    if case.code is None:  # in a run of a second, a full collection would be a real pause
+        kernel.run("import gc\ngc.collect()")
     report = kernel.profile(case.cell)
     if case.code is None:
         assert codes(report) == [], str(report)
         return
+    is_read_on_xla = (framework, case.code) == ("torch_xla", "host-sync")
+    if is_read_on_xla and kernel.value("sum(sync_seconds)") > report.breakdown["busy"] / 4:
+        pytest.skip("on a crowded CPU, sync() itself waited for the steps, which left the read nothing to wait for")
     assert codes(report)[:1] == [case.code], str(report)
     top = report.findings[0]
     assert top.line == (case.line or top.line)

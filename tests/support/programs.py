@@ -110,12 +110,13 @@ KERAS = """
 """
 
 TORCH_XLA = """
-    import torch, torch_xla
+    import timeit, torch, torch_xla
     device = torch_xla.device()
     mixer = (torch.randn(768, 768) / 28).to(device)
 
     def new(rate=0.05, on=device, tiny=False, loss_of=torch.nn.functional.mse_loss):
-        global layer, optimizer, step
+        global layer, optimizer, step, sync_seconds
+        sync_seconds = []
         layer = torch.nn.Linear(32, 1).to(on)
         optimizer = torch.optim.SGD(layer.parameters(), lr=rate)
 
@@ -128,18 +129,17 @@ TORCH_XLA = """
             loss.backward()
             optimizer.step()
             if sync:
+                start = time.perf_counter()
                 torch_xla.sync()
+                sync_seconds.append(time.perf_counter() - start)
             return loss
         torch_xla.sync(wait=True)
 
     def measure_pace():
         global pace
         new()
-        for count in 2, 10:
-            start = time.perf_counter()
-            for batch in batches[:count]:
-                step(batch).item()
-        pace = (time.perf_counter() - start) / count / STEP_SECONDS
+        # The quickest, since others include a compile or a busy moment.
+        pace = min(timeit.repeat(lambda: step(batches[0]).item(), number=1, repeat=12)) / STEP_SECONDS
 
     measure_pace()
 """
