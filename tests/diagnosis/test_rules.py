@@ -32,6 +32,7 @@ from tpumagic.report import CAUSES, IdleRange, Phase, Report, Series
 from tpumagic.runtimes.jax.description import JAX
 from tpumagic.timeline import IdleShare
 from tpumagic.trainers.keras.description import KERAS
+from tpumagic.trainers.transformers.description import TRANSFORMERS
 
 
 def record(shares=(), curves=None, mxu=None, idle_range=None, steps=1000, **facts):
@@ -139,10 +140,37 @@ def test_a_gap_that_is_still_open_is_not_called_unexplained():
 def test_long_pauses_are_advised_by_what_their_line_does(line, fix):
     shares = [IdleShare("dispatch", Site(line, f"line {line}", "most()"), 12, 4), idle("dispatch", 8, 4, "compiling")]
     paused = record(shares, plan=Plan(epochs_done=4))
-    phases = [Phase("train", 1000, 90, line=2), Phase("predict", 9, 5, line=3)]
+    phases = [*[Phase("train", 500, 45, line=2)] * 2, Phase("predict", 9, 5, line=3)]
     (finding,) = diagnose(replace(paused, report=replace(paused.report, phases=phases)))
     assert "idle for 20.0 s, 12.0 s of that at `most()`" in finding.message
     assert finding.fix.startswith(fix)
+
+
+@pytest.mark.parametrize(("folds", "code"), [(2, "dispatch-bound"), (1, "unexplained-idle")])
+def test_one_pause_between_folds_is_explained_and_promises_no_gain(folds, code):
+    paused = record([IdleShare("dispatch", Site(4, "line 4", "clear_session()"), 30, 1)], plan=Plan(epochs_done=4))
+    phases = [Phase("train", 500, 30, line=2)] * folds
+    (finding,) = diagnose(replace(paused, report=replace(paused.report, phases=phases)))
+    assert (finding.code, "faster" in finding.message) == (code, False)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "own_words"), [(KERAS, "validation_batch_size"), (TRANSFORMERS, "dataloader_drop_last=True")]
+)
+def test_a_short_last_batch_is_advised_in_the_librarys_words(trainer, own_words):
+    short = Recompiles("step", 1, 1, 20, 8, change=Change("shape", "", has_fewer_rows=True))
+    (finding,) = diagnose(replace(record([idle("recompile", 20, gaps=1)]), recompiles=[short], trainer=trainer))
+    assert own_words in finding.fix
+    assert " drop_last" not in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("status", "steps", "codes"),
+    [("running", 12, []), ("finished", 12, ["loss-diverging"]), ("running", 60, ["loss-diverging"])],
+)
+def test_a_rise_in_the_first_steps_may_still_pass(status, steps, codes):
+    risen = record(curves={"loss": [1.0 + step for step in range(steps)]}, steps=steps)
+    assert verdict(replace(risen, report=replace(risen.report, status=status))) == codes
 
 
 def test_a_wait_in_each_of_a_few_long_calls_is_a_slow_loader():

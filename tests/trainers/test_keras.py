@@ -123,6 +123,15 @@ def test_a_short_last_batch_is_named_as_the_cause_of_a_compile(kernel):
     assert [fix.split(".")[0] for fix in fixes] == ["The last batch is short"], str(report)
 
 
+def test_clearing_the_session_is_no_wait_for_batches_on_a_line_that_also_makes_them(kernel):
+    report = kernel.profile("""
+        for fold in range(3):
+            keras.backend.clear_session(); rows = 640
+            fit(build(), rows=rows)
+    """)
+    assert next(line.cause for line in report.lines if "clear_session" in line.source) == "dispatch"
+
+
 def test_whole_calls_on_endless_data_are_in_the_plan_and_the_step_time(kernel):
     kernel.run("""
         import time

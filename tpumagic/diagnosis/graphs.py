@@ -30,7 +30,6 @@ def recompilation(record: Record) -> Finding | None:
     if not (is_constant or is_costly or is_worth_a_note(record, seconds)):
         return None
     site, change = worst.site, worst.change
-    models = max(1, sum(phase.kind == "train" for phase in record.report.phases))
     # As when validation first runs: its graphs are new, and nothing shows that a shape changed.
     has_settled = not (change or is_constant) and 0 < worst.last_step <= record.steps / 2
     message = (
@@ -44,7 +43,7 @@ def recompilation(record: Record) -> Finding | None:
         message += " Each model pays that only once, however long it trains."
     if change and change.kind != "shape":
         cure = record.fix(f"new-{change.kind}", "new-value")
-    elif change and change.has_fewer_rows and worst.count <= models:
+    elif change and change.has_fewer_rows and worst.count <= record.models:
         cure = record.fix("short-batch")
     else:
         cure = record.fix(f"recompilation of {worst.program}", "recompilation" if change else "new-unknown")

@@ -177,7 +177,8 @@ def dispatch_bound(record: Record) -> Finding | None:
         steps = min(steps, max(2, record.steps // facts.plan.epochs_done))
     values = _larger_batch(record) | {"steps": steps, "steps_to_try": f"1,{steps},{4 * steps}"}
     can_fuse = bool(record.steps and record.trainer and record.trainer.plain_loop_of) and facts.steps.per_call == 1
-    cure = record.fix("fused" * (can_fuse and facts.placement.used == 1), "dispatch-bound", **values)
+    fused = "fused" * (can_fuse and facts.placement.used == 1)
+    cure = record.fix(fused, "dispatch-bound, named", "dispatch-bound", **values)
     if steps <= facts.steps.per_call:
         cure = "Each call already runs as many steps as can help. Use a larger batch or model, or a longer epoch."
     message = (
@@ -210,17 +211,22 @@ def not_compiled(record: Record) -> Finding | None:
     return Finding("not-compiled", severity, message, cure, line_of(site), seconds)
 
 
+def _is_between_models(record: Record, site: Site | None) -> bool:
+    return bool(site and record.models > 1 and all(site.line != phase.line for phase in record.report.phases))
+
+
 def _long_framework_pauses(record: Record) -> Finding | None:
-    shares = [share for share in occasional(record, "dispatch") if share.gaps >= FEWEST_PAUSES]
+    pauses = occasional(record, "dispatch")
+    shares = [share for share in pauses if share.gaps >= FEWEST_PAUSES or _is_between_models(record, share.site)]
     has_epochs = record.facts.plan.epochs_done or record.facts.plan.steps_per_epoch or record.is_inference
     if not (severity_of(record, seconds := total(shares), math.inf) and has_epochs):
         return None
     site = costliest(shares)
-    message = (
-        f"The framework's own Python left the {record.device} idle for {span(seconds)}"
-        f"{_partly_at(site, shares, seconds)}, in a few long pauses, as between epochs. "
-        f"Without that: {record.gain(seconds)}."
-    )
-    lines = {phase.line for phase in record.report.phases}
-    cure = record.fix("between-models") if site and lines and site.line not in lines else _restart_fix(record, site)
+    message = f"The framework's own Python left the {record.device} idle for {span(seconds)}"
+    message += _partly_at(site, shares, seconds)
+    if _is_between_models(record, site):
+        message, cure = f"{message}, between one model and the next.", record.fix("between-models")
+    else:
+        message += f", in a few long pauses, as between epochs. Without that: {record.gain(seconds)}."
+        cure = _restart_fix(record, site)
     return Finding("dispatch-bound", "note", message, cure, line_of(site), seconds)

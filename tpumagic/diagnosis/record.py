@@ -62,6 +62,10 @@ class Record:
         return self.facts.calls.count
 
     @property
+    def models(self) -> int:
+        return max(1, sum(phase.kind == "train" for phase in self.report.phases))
+
+    @property
     def is_inference(self) -> bool:
         return not self.steps and self.facts.done.work.batches > 0
 

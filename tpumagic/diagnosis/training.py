@@ -12,6 +12,7 @@ COLLAPSE_STEPS, COLLAPSE_RATIO = 3, 1e-4
 # An untrained yes-or-no classifier starts near ln 2. No real task lets it lose 99% of that in ten steps.
 BINARY_START, BINARY_COLLAPSE_STEPS, BINARY_COLLAPSE_RATIO = (0.62, 0.78), 10, 0.01
 DIVERGED_OVER_START, DIVERGED_OVER_BEST = 2, 3
+SETTLING_STEPS = 50  # a healthy loss may leap in the first updates, and then fall
 FEWEST_FLAT_STEPS, FLAT_CHANGE, FLAT_CHANGE_AT_MOST = 50, 0.01, 0.05
 RATES_DIFFER = 0.01
 ZERO_RATE_STEP_SHARE = 0.3
@@ -75,7 +76,7 @@ def loss_zero(record: Record) -> Finding | None:
 
 
 def loss_diverging(record: Record) -> Finding | None:
-    if not (values := _finite_loss(record, FEWEST_STEPS)):
+    if not (values := _finite_loss(record, SETTLING_STEPS if record.report.status == "running" else FEWEST_STEPS)):
         return None
     width = max(3, len(values) // 10)
     start, end = values[0], median(values[-width:])

@@ -35,6 +35,10 @@ FIXES = {
         "as that of a ModelCheckpoint does when it saves by epochs. Otherwise move the work to on_epoch_end."
     ),
     "recompilation": "Pad every batch to one shape, or to a few fixed lengths.",
+    "short-batch": (
+        "The last batch is short. Choose a batch_size, and a validation_batch_size, that divides its data. For "
+        "training you can also drop that batch: cut the arrays, or use dataset.batch(size, drop_remainder=True)."
+    ),
     "input-bound in inference": (
         "Give predict() or evaluate() all the data in one call, as arrays or as dataset.prefetch(tf.data.AUTOTUNE). "
         "For a PyDataset, set workers=4, use_multiprocessing=True."

@@ -42,6 +42,10 @@ TRAINER_FIXES = {
     "host-bound": "Move work from a callback's on_step_end to its on_log.",
     "host-bound in inference": "Do this work once, on what predict() returns.",
     "recompilation": _PAD,
+    "short-batch": (
+        "The last batch is short. Choose batch sizes that divide the data, or use TrainingArguments(..., "
+        "dataloader_drop_last=True). That also drops the last rows in evaluate() and predict()."
+    ),
     **{
         f"recompilation of {program}": f"{_PAD}\nEach evaluation batch also lengthens the results, which "
         "TrainingArguments(..., eval_do_concat_batches=False) avoids; they then come as a list of batches."
