@@ -284,9 +284,13 @@ def test_case(kernel_for, framework, case):
     if case.code is None:
         assert codes(report) == [], str(report)
         return
-    is_read_on_xla = (framework, case.code) == ("torch_xla", "host-sync")
-    if is_read_on_xla and kernel.value("sum(sync_seconds)") > report.breakdown["busy"] / 4:
-        pytest.skip("on a crowded CPU, sync() itself waited for the steps, which left the read nothing to wait for")
+    if (framework, case.code) == ("torch_xla", "host-sync"):
+        # On a crowded CPU, sync() itself waits for some steps. The read is at fault only in the others.
+        seconds = report.breakdown
+        read_share = 1 - kernel.value("sum(sync_seconds)") / seconds["busy"]
+        assert seconds["sync"] / (seconds["sync"] + seconds["input"]) > read_share - 0.25, str(report)
+        if read_share < 0.75 and codes(report)[:1] == ["input-bound"]:
+            return
     assert codes(report)[:1] == [case.code], str(report)
     top = report.findings[0]
     assert top.line == (case.line or top.line)
