@@ -316,3 +316,25 @@ def test_torch_without_torch_xla_falls_back_loudly(kernel):
     assert "Falling back to the CPU" in kernel.run("%tpu_setup torch").text
     kernel.run(DATA + TORCH_TRAINING)
     assert kernel.value("[REPLICAS, train(device, device_loader(batches))]") == [1, expected_loss()]
+
+
+@pytest.mark.needs("torch")
+def test_time_inside_the_set_up_code_is_put_on_the_users_line(kernel):
+    kernel.run("import sys; sys.modules['torch_xla'] = None")
+    kernel.run("""
+        %tpu_setup torch
+        del sys.modules['torch_xla']
+        import time
+        model = torch.nn.Linear(4, 1).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        torch.autocast = lambda *args, **options: time.sleep(0.03)
+        torch.autocast.__code__ = torch.autocast.__code__.replace(co_filename="site-packages/slow.py")
+    """)
+    report = kernel.profile("""
+        for _ in range(40):
+            autocast()
+            model(torch.ones(8, 4)).square().mean().backward()
+            optimizer.step()
+    """)
+    costliest = str(report).partition("Costliest lines (idle time):\n")[2].splitlines()[0]
+    assert costliest.split()[-3:] == ["line", "3", "autocast()"], str(report)

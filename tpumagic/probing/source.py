@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 from tpumagic.probing.garbage import collection_paused
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
-_LIBRARY_MARKS = ("site-packages", "dist-packages", "<frozen ", "__autograph_generated", "<string>")
+_LIBRARY_MARKS = ("site-packages", "dist-packages", "<frozen ", "__autograph_generated", "<string>", "<tpu_setup-")
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 
