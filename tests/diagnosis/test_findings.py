@@ -290,7 +290,7 @@ def test_case(kernel_for, framework, case):
         read_share = 1 - kernel.value("sum(sync_seconds)") / seconds["busy"]
         assert seconds["sync"] / (seconds["sync"] + seconds["input"]) > read_share - 0.25, str(report)
         if read_share < 0.75 and codes(report)[:1] == ["input-bound"]:
-            return
+            pytest.skip("sync() itself waited for many steps, so the read's finding and its cure cannot be checked")
     assert codes(report)[:1] == [case.code], str(report)
     top = report.findings[0]
     assert top.line == (case.line or top.line)
