@@ -14,6 +14,7 @@ from tpumagic.bootstrap.refusals import cache_location, check_plan, check_reques
 from tpumagic.bootstrap.summary import failure_card, setup_card
 from tpumagic.probing.recipe import Plan, Request
 from tpumagic.probing.script import Script, Step
+from tpumagic.probing.source import SETUP_FILE_PREFIX
 
 # A runtime lasts until the process ends, and so does what is known about its set-up.
 _done_steps: defaultdict[str, set[str]] = defaultdict(set)  # by runtime
@@ -93,7 +94,7 @@ def setup(
 def _run(steps: list[Step], done: set[str], namespace: dict[str, Any]) -> None:
     """Runs the steps that are due, under the line numbers that they have in the whole text."""
     text = _text(steps)
-    filename = f"<tpu_setup-{zlib.crc32(text.encode(errors='replace')):08x}>"
+    filename = f"{SETUP_FILE_PREFIX}{zlib.crc32(text.encode(errors='replace')):08x}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # for tracebacks
     lines_above = 0
     for step in steps:

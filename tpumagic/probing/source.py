@@ -12,8 +12,9 @@ from typing import Any, TypeGuard
 
 from tpumagic.probing.garbage import collection_paused
 
+SETUP_FILE_PREFIX = "<tpu_setup-"  # the code that a set-up runs is in none of the user's cells
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
-_LIBRARY_MARKS = ("site-packages", "dist-packages", "<frozen ", "__autograph_generated", "<string>", "<tpu_setup-")
+_LIBRARY_MARKS = ("site-packages", "dist-packages", "<frozen ", "__autograph_generated", "<string>", SETUP_FILE_PREFIX)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 
