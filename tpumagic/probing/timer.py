@@ -70,9 +70,8 @@ class CallTimer:
     def watch(self, lane: Lane, pace: Pace, launch: Busy, output: Any) -> None:
         """On the training thread, soon after the launch returned."""
         submitted, returned = launch
-        now, is_running = perf_counter(), self._is_running(output)
+        (now, stalled_seconds), is_running = self._watcher.stamp(), self._is_running(output)
         was_drained, previous, self._was_drained, self._last_call = self._was_drained, self._last_call, False, now
-        stalled_seconds = self._watcher.stalled_seconds(now)
         unseen_seconds, self._stalled_seconds = max(0.0, stalled_seconds - self._stalled_seconds), stalled_seconds
         if is_running is False and (now - returned > STALL_SECONDS or (unseen_seconds and pace.is_long)):
             self._queue(_Pending(lane, pace, submitted, output, unseen_seconds * pace.is_long, returned, now), 0.0)
@@ -117,7 +116,7 @@ class CallTimer:
         if self._wait(call.output):
             call.latest = self._round_ended = perf_counter()
             self._waited_seconds += call.latest - call.submitted
-            late_seconds = self._watcher.stalled_seconds(call.latest) - self._stalled_seconds  # by another thread
+            late_seconds = self._watcher.stalled_since(self._stalled_seconds, call.latest)  # by another thread
             call.earliest = max(call.earliest, call.latest - late_seconds)
             if start < call.latest and late_seconds < LATE_SHARE * (call.latest - start):
                 call.lane.emit(Timing(call.pace.key, call.latest - start))
@@ -149,11 +148,10 @@ class CallTimer:
         """On the watcher's thread."""
         call, watcher = self._pending[0], self._watcher
         try:
-            began, was_running = perf_counter(), self._is_running(call.output)
-            stalled_seconds = watcher.stalled_seconds(began)
+            (began, stalled_seconds), was_running = watcher.stamp(), self._is_running(call.output)
             could_wait = self._wait(call.output)
             now = perf_counter()
-            if (end := self._end_if_stalled(now)) or watcher.stalled_seconds(now) > stalled_seconds:
+            if (end := self._end_if_stalled(now)) or watcher.stalled_since(stalled_seconds, now):
                 watcher.hurry_until = now + HURRY_SECONDS
                 watcher.look_if_stalled(now)
             latest = min(call.latest, (end or now) if could_wait else math.inf)

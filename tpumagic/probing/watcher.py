@@ -28,6 +28,9 @@ class Beat(NamedTuple):
     look: Callable[[float], object] = bool  # for the first of our threads to run after a stall
     stalled_seconds: float = 0.0  # before this look
 
+    def stalled_by(self, now: float) -> float:
+        return self.stalled_seconds + (late if (late := now - self.next_due) > STALL_SECONDS else 0.0)
+
 
 class Watcher:
     """Waking its thread costs the training thread more than all else that we do, so the sampler does that if it can."""
@@ -44,10 +47,17 @@ class Watcher:
         self.before_beat: list[Callable[[float], object]] = []  # called by the sampler
         self.hurry_until = 0.0  # until then, the sampler is asked to look as often as it can
 
-    def stalled_seconds(self, now: float) -> float:
-        """How long, in all, our threads have been kept from running. A time stamp may be late by what this grew."""
-        beat = self.beat
-        return beat.stalled_seconds + (late if (late := now - beat.next_due) > STALL_SECONDS else 0.0)
+    def stamp(self) -> tuple[float, float]:
+        """The time, and how long in all our threads have been kept from running until then.
+
+        They are read together: a stall between the two would later seem not to have happened.
+        """
+        beat, now = self.beat, perf_counter()
+        return now, beat.stalled_by(now)
+
+    def stalled_since(self, stalled_seconds: float, end: float) -> float:
+        """At most how late a time `end` is, given the total from an earlier `stamp`."""
+        return max(0.0, self.beat.stalled_by(end) - stalled_seconds)
 
     def look_if_stalled(self, now: float) -> None:
         """By the time that the sampler gets its turn, the training thread may have left the line that held the GIL."""

@@ -57,7 +57,8 @@ class Sampler:
             slowing = 1 + taken / SAMPLES_AT_EACH_PERIOD if now > watcher.hurry_until else 1
             period = min(SHORTEST_PERIOD_SECONDS * slowing, LONGEST_PERIOD_SECONDS) * uniform(1 - JITTER, 1 + JITTER)
             # Not at the look itself: the GIL may have been lost again since.
-            stalled_seconds, due = watcher.stalled_seconds(looked := perf_counter()), looked + period
+            looked, stalled_seconds = watcher.stamp()
+            due = looked + period
             watcher.beat = Beat(due, delay_seconds, self._saw_a_wait, self._sample, stalled_seconds)
             watcher.wake()
             if self._running.acquire(timeout=period):
@@ -88,6 +89,7 @@ class Sampler:
         self._running.release()
 
     def _look(self, now: float, frames: dict[int, FrameType]) -> None:
+        seen, stalled_seconds = self._watcher.stamp()  # `now` is long past if this look had to wait its turn
         seconds, self._last_time = max(now - self._last_time, 0.0), max(now, self._last_time)
         late_seconds = min(now - self._watcher.beat.next_due, seconds)
         late_seconds = late_seconds if late_seconds > STALL_SECONDS else 0.0
@@ -100,8 +102,8 @@ class Sampler:
             if place := places.get(lane.thread_id):
                 instruction = id(place.code), place.instruction
                 if not ((stuck := lane.stuck_at) and stuck[0] == instruction):
-                    arrived = now - min(seconds - late_seconds, LONGEST_PERIOD_SECONDS) / 2
-                    lane.stuck_at = instruction, now, arrived, self._watcher.stalled_seconds(now)
+                    arrived = seen - min(seconds - late_seconds, LONGEST_PERIOD_SECONDS) / 2
+                    lane.stuck_at = instruction, seen, arrived, stalled_seconds
                 before, self._last_stack = self._last_stack, place.stack
                 others = (other for other in places.values() if other is not place)
                 blamed = late_seconds and self._blame(late_seconds, before, others)

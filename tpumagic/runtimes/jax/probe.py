@@ -73,7 +73,7 @@ class JaxProbe(RuntimeProbe):
         # The CPU client may run a program inside the call, which the hook follows. Only the sampler saw it begin.
         if (stuck := lane.stuck_at) and stuck[0] == (id(caller.f_code), caller.f_lasti):
             lane.stuck_at = None
-            stalled_seconds = self.sink.watcher.stalled_seconds(returned) - stuck[3]  # spent waiting for the GIL
+            stalled_seconds = self.sink.watcher.stalled_since(stuck[3], returned)  # spent waiting for the GIL
             if lane.placement.kind == "CPU" and returned - stuck[1] > max(INLINE_CALL_SECONDS, 2 * stalled_seconds):
                 submitted = stuck[2]
         if hooks.calls_part_of_eager_transform(caller):

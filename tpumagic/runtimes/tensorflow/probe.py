@@ -78,9 +78,9 @@ class TensorFlowProbe(RuntimeProbe):
         if program.trains and self.sink.stop_is_due:
             self.sink.stop_if_overdue()
         counts = [snapshot(program.counters[0])] if program.counters and program.repeats is None else []
-        will_compile, start = program.quickest_seconds is None and request and request.has_traced(), perf_counter()
+        will_compile = program.quickest_seconds is None and request and request.has_traced()
+        start, stalled_seconds = self.sink.watcher.stamp()
         self._running_since = None if will_compile else start
-        stalled_seconds = self.sink.watcher.stalled_seconds(start)
         return _Launch(self.sink.lane(), Call(program, request, inputs), counts, start, stalled_seconds)
 
     def _meet(self, concrete: Any, request: hooks.Request | None) -> Program | None:
@@ -153,7 +153,7 @@ class TensorFlowProbe(RuntimeProbe):
             lane.emit(Pause(start, start + wait.seconds, "input", lane.step_site))
             lane.emit(Busy(start + wait.seconds, end))
             lane.emit(wait.doubt)
-        elif late_seconds := max(0.0, watcher.stalled_seconds(end) - launch.stalled_seconds):
+        elif late_seconds := watcher.stalled_since(launch.stalled_seconds, end):
             # Another thread held the GIL, perhaps for a while after the call was over.
             lane.emit(Finished(key, launch.start, max(launch.start, end - late_seconds), end))
             watcher.hurry_until = end + HURRY_SECONDS
