@@ -123,9 +123,10 @@ def test_sharing_out_a_batch_from_memory_is_a_cost_of_the_call(kernel):
         with strategy.scope():
             replica_step = build(0.01)[2]
         shared_step = tf.function(lambda batch: strategy.run(replica_step, (batch,)))
-        shared = strategy.experimental_distribute_dataset(dataset.unbatch().batch(32).repeat(12))
+        # With batches to spare: at the end of a distributed pass, TensorFlow can really wait for seconds.
+        shared = iter(strategy.experimental_distribute_dataset(dataset.unbatch().batch(32).repeat(13)))
     """)
-    report = kernel.profile("for batch in shared:\n    shared_step(batch)")
+    report = kernel.profile("for _ in range(288):\n    shared_step(next(shared))")
     assert (report.steps, codes(report)) == (288, ["dispatch-bound"])
 
 
