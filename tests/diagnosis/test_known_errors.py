@@ -34,6 +34,7 @@ TEXTS = [
     ("TPU initialization failed: No ba16c7433 device found.", STARTUP, "no chip"),
     ("Unable to initialize backend 'tpu': INTERNAL: something new", STARTUP, "failed to start"),
     ("Unexpected PJRT_Plugin_Attributes_Args size: expected 32, got 24", STARTUP, "libtpu"),
+    ("AttributeError: 'builtin_function_or_method' object has no attribute '_tf_api_names'", STARTUP, "NumPy"),
     (
         "TPUs not found in the cluster. No OpKernel was registered to support Op 'ConfigureDistributedTPU'",
         STARTUP,

@@ -35,6 +35,11 @@ KNOWN_ERRORS = (
         "Restart the kernel and import libtpu before tensorflow, as %tpu_setup tensorflow does.",
         ("Failed to open libtpu",),
     ),
+    startup_error(
+        "This TensorFlow cannot be imported with NumPy 2.6 or later.",
+        'Run %pip install "numpy<2.6" and restart the kernel.',
+        ("'builtin_function_or_method' object has no attribute '_tf_api_names'",),
+    ),
     KnownError(
         "The model was built outside the strategy's scope and compiled inside it.",
         "Build and compile the model in the same `with strategy.scope():` block.",
