@@ -133,7 +133,7 @@ def test_a_faulty_cell_gives_its_code_and_its_cure_does_not(fault, kernel_for):
     # The cure goes first, since a start-up error leaves the kernel in need of a restart.
     assert not is_told(fault.heading, kernel, kernel.run(side_of(fault.text, "+")))
     output = kernel.attempt(side_of(fault.text, "-"))
-    assert is_told(fault.heading, kernel, output)
+    assert is_told(fault.heading, kernel, output), last_shown(output)
     for block in FINDINGS:
         if block.language == "text" and fault.heading in block.marks:
             assert missing_from(output.text, block.text) == []
