@@ -132,6 +132,22 @@ def test_clearing_the_session_is_no_wait_for_batches_on_a_line_that_also_makes_t
     assert next(line.cause for line in report.lines if "clear_session" in line.source) == "dispatch"
 
 
+@pytest.mark.parametrize("just_before", ["time.sleep(0.05)", "gc.collect()"])
+def test_clearing_the_session_is_charged_to_its_own_line(kernel, just_before):
+    kernel.run("import gc, time\nclearing_seconds = 0")
+    report = kernel.profile(f"""
+        for fold in range(3):
+            fit(build(), rows=128)
+            if fold < 2:
+                {just_before}
+                began = time.perf_counter()
+                keras.backend.clear_session()
+                clearing_seconds += time.perf_counter() - began
+    """)
+    charged_seconds = sum(line.seconds for line in report.lines if "clear_session" in line.source)
+    assert charged_seconds > 0.25 * kernel.value("clearing_seconds"), report.lines
+
+
 def test_whole_calls_on_endless_data_are_in_the_plan_and_the_step_time(kernel):
     kernel.run("""
         import time

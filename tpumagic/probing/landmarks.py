@@ -22,6 +22,7 @@ class Landmark(NamedTuple):
     path: str
     functions: tuple[str, ...] = ()
     task: Task | None = None
+    holds_gil: bool = False  # for long, so a stall that ends there is its own
 
 
 _PLOTTERS = ("/matplotlib/pyplot.py", "/matplotlib/figure.py", "/matplotlib/axes/", "/seaborn/", "/plotly/")

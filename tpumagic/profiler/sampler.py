@@ -115,7 +115,9 @@ class Sampler:
     def _blame(self, late_seconds: float, before: Stack, other_threads: Iterable[_Place]) -> Activity | None:
         """After a stall the thread is found where it next let go of the GIL, which is often its call to the device."""
         stacks = self._stacks
-        if (found := stacks.activity(self._last_stack)).cause in ("input", "host"):
+        if (found := stacks.activity(self._last_stack)).cause in ("input", "host") or stacks.holds_gil(
+            self._last_stack
+        ):
             if late_seconds > LONG_STALL_SECONDS:
                 self._long_stall = late_seconds, found
             return None
@@ -124,9 +126,12 @@ class Sampler:
                 continue
             if is_user_file(code.co_filename) or stacks.activity(stack).cause == "input":
                 return found._replace(cause="input")
+        if found.cause != "dispatch":
+            return None
         known_seconds, known = self._long_stall
-        earlier = known if math.isclose(late_seconds, known_seconds, rel_tol=ALIKE_STALLS) else stacks.activity(before)
-        return earlier if found.cause == "dispatch" and earlier.cause in ("input", "host") else None
+        if math.isclose(late_seconds, known_seconds, rel_tol=ALIKE_STALLS):
+            return known
+        return earlier if (earlier := stacks.activity(before)).cause in ("input", "host") else None
 
 
 def _other_threads() -> dict[int, FrameType]:
