@@ -135,6 +135,7 @@ def test_a_recorded_trace_holds_the_steps_and_gives_way_to_the_users_profiler(ke
         ports, modules = listening(), set(sys.modules)
         stop = tracing.start(Path("ours"))
         assert listening() == ports
+        time.sleep(0.1)  # recorded, but before the first op
         began, slept = time.perf_counter(), 0
         step()
         for _ in range(5):
@@ -143,6 +144,7 @@ def test_a_recorded_trace_holds_the_steps_and_gives_way_to_the_users_profiler(ke
             slept += time.perf_counter() - before
             step()
         window = time.perf_counter() - began
+        time.sleep(0.1)
         stopper = threading.Thread(target=stop)
         stopper.start(); stopper.join()
         from pathlib import Path
@@ -153,9 +155,10 @@ def test_a_recorded_trace_holds_the_steps_and_gives_way_to_the_users_profiler(ke
     window, slept, measured_window = kernel.value("[window, slept, summary.window_seconds]")
     counts = kernel.value("{op.name.lower(): op.count for op in summary.ops}")
 
-    # True by the order of events, however busy the machine: the ops lie around the sleeps, and inside the window.
-    assert slept < measured_window < window
-    assert slept - 0.005 < kernel.value("summary.idle_fraction") * measured_window < measured_window
+    # The ops lie around the sleeps and inside the window, except that XLA's thread wakes ours before it notes an end.
+    late_ends_seconds = 0.05
+    assert slept < measured_window < window + late_ends_seconds
+    assert slept - late_ends_seconds < kernel.value("summary.idle_fraction") * measured_window < measured_window
     assert [count for name, count in counts.items() if re.search("dot|matmul|ynn", name)] == [6]
     notes = " ".join(report_from_trace(tmp_path / "ours").notes)
     assert ("jit_compile=True" in notes, "XLA_HLO_DEBUG" in notes) == (framework == "tensorflow", framework == "torch")

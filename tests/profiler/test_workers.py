@@ -99,11 +99,13 @@ class TestTorchXla:
         assert "was killed by SIGKILL" in report.findings[0].message
         assert "CPU:" in report.findings[0].message
 
-    @pytest.mark.flaky(reruns=2)
     def test_a_full_channel_drops_samples_and_says_so(self, kernel):
         kernel.run("""
             def fill(index, step, model):
                 import resource
+                from tpumagic.profiler.child import LONGEST_SILENCE_SECONDS
+                if step == 45:
+                    time.sleep(LONGEST_SILENCE_SECONDS)  # so that a report is due while the channel is full
                 if index == 0 and step in (0, 45):
                     most_bytes = resource.RLIM_INFINITY if step else 100
                     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, resource.RLIM_INFINITY))
