@@ -165,7 +165,7 @@ def test_on_the_command_line_workers_name_the_late_one_and_stop_together(tmp_pat
         "tpumagic",
         "run",
         "--max-time",
-        "12s",
+        "20s",  # the workers must get to their stall first, however long they take to start
         "--stall-after",
         "1s",
         "--save",
@@ -176,3 +176,30 @@ def test_on_the_command_line_workers_name_the_late_one_and_stop_together(tmp_pat
     assert (tmp_path / "saved0").read_text() == (tmp_path / "saved1").read_text()
     message = found(tpumagic.load_report(tmp_path / "seen1.json"), "stalled").message
     assert ("is waiting for the other workers" in message, "`barrier.wait()`" in message) == (True, True)
+
+
+@pytest.mark.needs("torch")
+def test_workers_stop_together_when_the_deadline_passes_before_their_pace_is_known(tmp_path):
+    with Kernel(cwd=tmp_path) as fresh:
+        fresh.run(TRAINING)
+        fresh.run("""
+            import multiprocessing
+            fork = multiprocessing.get_context("fork")
+
+            def work(index, barrier, counts):
+                time.sleep(2)
+                for count, x in enumerate(list(loader) * 5000):
+                    time.sleep(0.1 * index * (count == 0))
+                    model(x).square().mean().backward()
+                    optimizer.step()
+                    barrier.wait(timeout=10)
+                counts[index] = count
+
+            def launch():
+                barrier, counts = fork.Barrier(3), fork.Array("i", [-1] * 3)
+                workers = [fork.Process(target=work, args=(index, barrier, counts)) for index in range(3)]
+                [worker.start() for worker in workers], [worker.join() for worker in workers]
+                return list(counts)
+        """)
+        report = fresh.profile("counts = launch()", "--max-time 1s")
+        assert (report.status, fresh.value("counts")) == ("stopped", [report.steps - 1] * 3)

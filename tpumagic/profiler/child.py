@@ -104,6 +104,8 @@ class Child:
         self._senders: dict[int, Sender] = {}
         self._next_send = 0.0
         self._previous_tick = channel.start, 0
+        self._notice_steps: int | None = None  # once this worker wants to stop
+        self._stop_file = str(channel.folder / STOP_FILE)
         options = replace(channel.options, steps=_remaining_steps(channel), trace=channel.options.trace and is_script)
         self.session = session = Session(options, stacks, Stopper(lambda frame: False, None), variables)
         claim, shield = current.claim(self), session.shield
@@ -112,6 +114,8 @@ class Child:
         session.on_wake = self._on_wake
         session.on_step = shield.guard("record a trace", self._on_step)
         session.on_tick = shield.guard("report from a child process", self._on_tick)
+        if (options.stop_on_nan or options.max_seconds) and not is_script:
+            session.agree_on_stop = shield.guard("stop with the other workers", self._agree_on_stop)
         session.begin_as_child(channel.start, is_one_loop=is_script)
         channel.note_exits(shield)
         # Every forked worker ends so. A script that does may be escaping from a device that hangs.
@@ -134,7 +138,7 @@ class Child:
         """A child that outlives the run is not stopped by it."""
         if is_over := not self._channel.folder.exists():
             self.session.options = replace(self.session.options, steps=None, stop_on_nan=False, max_seconds=None)
-            self.session.stop_at_step = None
+            self.session.agree_on_stop = self.session.stop_at_step = None
         return is_over
 
     def _on_tick(self) -> None:
@@ -143,8 +147,8 @@ class Child:
         if self._is_abandoned():
             return
         now = perf_counter()
-        if (self.session.options.stop_on_nan or self.session.options.max_seconds) and not self._is_script:
-            self._agree_on_stop(now)
+        if self.session.agree_on_stop:
+            self._consider_stopping(now)
         if now >= self._next_send:
             started = thread_time()
             self._send(self._channel.base, now)
@@ -152,18 +156,28 @@ class Child:
                 max(SEND_EVERY_SECONDS, 200 * (thread_time() - started)), LONGEST_SILENCE_SECONDS
             )
 
-    def _agree_on_stop(self, now: float) -> None:
-        """All stop at one step a little ahead. One that stopped alone would strand the others in a collective."""
-        session, file = self.session, self._channel.folder / STOP_FILE
-        step = max(lane.steps or 0 for lane in session.lanes())
+    def _has_nan(self) -> bool:
+        return self.session.options.stop_on_nan and self.session.saw_nan()
+
+    def _consider_stopping(self, now: float) -> None:
+        step = max(lane.steps or 0 for lane in self.session.lanes())
         (then, step_then), self._previous_tick = self._previous_tick, (now, step)
-        is_nan = session.options.stop_on_nan and session.saw_nan()
-        if (is_nan or session.nears_max_time(STOP_NOTICE_SECONDS)) and not file.is_symlink():
-            with suppress(FileExistsError):  # making a link is atomic, and the first one stands
-                file.symlink_to(str(step + 2 + int(STOP_NOTICE_SECONDS * (step - step_then) / (now - then))))
-        if file.is_symlink():
-            session.is_out_of_time = bool(session.options.max_seconds) and not is_nan
-            session.stop_at_step = min(int(os.readlink(file)), session.options.steps or sys.maxsize)
+        if self._has_nan() or self.session.nears_max_time(STOP_NOTICE_SECONDS):
+            self._notice_steps = 2 + int(STOP_NOTICE_SECONDS * (step - step_then) / (now - then))
+
+    def _agree_on_stop(self, step: int) -> None:
+        """All stop at one step a little ahead. One that stopped alone would strand the others in a collective.
+
+        It is named and read between steps, so a worker that waits for this one cannot pass it unawares.
+        """
+        session = self.session
+        if self._notice_steps:
+            # Making a link is atomic, and the first one stands. With no folder, the run is over.
+            with suppress(FileExistsError, FileNotFoundError):
+                os.symlink(str(step + self._notice_steps), self._stop_file)
+        with suppress(FileNotFoundError):
+            session.stop_at_step = min(int(os.readlink(self._stop_file)), session.options.steps or sys.maxsize)
+            session.is_out_of_time = bool(session.options.max_seconds) and not self._has_nan()
 
     def finish(self, may_wait: bool) -> None:
         session, guard = self.session, self.session.shield.guard

@@ -49,6 +49,7 @@ class Session:
         self.stop_is_due = False
         self.stop_at_step = options.steps
         self.is_out_of_time = False
+        self.agree_on_stop: Callable[[int], object] | None = None  # after every step, with its number
         self.on_wake: Callable[[], object] = lambda: None
         self.on_step: Callable[[Lane], object] = lambda lane: None  # on the training thread
         self.on_tick: Callable[[], object] = lambda: None  # on the collector's
@@ -159,11 +160,14 @@ class Session:
             self.collector.look_early(lane)
         if not lane.phase:
             self._validation_loss(lane, self.stacks.own_frames(frame))
+        if agree_on_stop := self.agree_on_stop:
+            agree_on_stop(step)
         stop_step = sys.maxsize if self.stop_at_step is None else self.stop_at_step
         next_timed_step = self._timekeeper.on_visit(lane, is_last=step >= stop_step)
         if self._loss:
             self._loss.look(lane, assigned)
-        elif not (self.options.trace or lane.placement.runs_on_host):  # each tick also asks for a visit
+        elif not (self.options.trace or lane.placement.runs_on_host or self.agree_on_stop):
+            # Each tick also asks for a visit.
             lane.next_visit_step = min(lane.next_mark_step, self.collector.next_memory_step, stop_step, next_timed_step)
         if step >= stop_step:
             self.stop_is_due = True
