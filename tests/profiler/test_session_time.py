@@ -138,13 +138,13 @@ def test_long_saving_and_work_after_training_are_no_stall(kernel):
 
 WORKERS = """
     def work(index, barrier):
-        for count, x in enumerate(list(loader) * 5000):
+        for count, x in enumerate(list(loader) * EPOCHS):
             step(x)
-            while index == 1 and count == 12 and "never arrived" not in text_of("run.json"):
+            while (index, count) == LATE_AT and "never arrived" not in text_of("run.json"):
                 time.sleep(0.1)
-            if count == 12:
-                pathlib.Path(f"seen{index}.json").write_text(text_of("run.json"))
-            barrier.wait()
+            if (index, count) == LATE_AT:
+                pathlib.Path("seen.json").write_text(text_of("run.json"))
+            barrier.wait(timeout=60)
         pathlib.Path(f"saved{index}").write_text(str(count))
 
     import multiprocessing
@@ -156,26 +156,25 @@ WORKERS = """
 """
 
 
+def run_workers(folder, *options, epochs, late_at=None):
+    (folder / "train.py").write_text(f"EPOCHS, LATE_AT = {epochs}, {late_at}" + textwrap.dedent(TRAINING + WORKERS))
+    command = [sys.executable, "-m", "tpumagic", "run", *options, "--save", "run.json", "train.py"]
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0, ended.stderr
+    return tpumagic.load_report(folder / "run.json")
+
+
 @pytest.mark.needs("torch")
-def test_on_the_command_line_workers_name_the_late_one_and_stop_together(tmp_path):
-    (tmp_path / "train.py").write_text(textwrap.dedent(TRAINING + WORKERS))
-    command = [
-        sys.executable,
-        "-m",
-        "tpumagic",
-        "run",
-        "--max-time",
-        "20s",  # the workers must get to their stall first, however long they take to start
-        "--stall-after",
-        "1s",
-        "--save",
-        "run.json",
-    ]
-    ended = subprocess.run([*command, "train.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert (ended.returncode, tpumagic.load_report(tmp_path / "run.json").status) == (0, "stopped"), ended.stderr
+def test_on_the_command_line_workers_name_the_late_one(tmp_path):
+    assert run_workers(tmp_path, "--stall-after", "1s", epochs=1, late_at=(1, 12)).status == "finished"
+    message = found(tpumagic.load_report(tmp_path / "seen.json"), "stalled").message
+    assert ("is waiting for the other workers" in message, "`barrier.wait(timeout=60)`" in message) == (True, True)
+
+
+@pytest.mark.needs("torch")
+def test_on_the_command_line_workers_stop_together(tmp_path):
+    assert run_workers(tmp_path, "--max-time", "8s", epochs=5000).status == "stopped"
     assert (tmp_path / "saved0").read_text() == (tmp_path / "saved1").read_text()
-    message = found(tpumagic.load_report(tmp_path / "seen1.json"), "stalled").message
-    assert ("is waiting for the other workers" in message, "`barrier.wait()`" in message) == (True, True)
 
 
 @pytest.mark.needs("torch")
