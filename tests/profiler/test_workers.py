@@ -12,7 +12,7 @@ from real_kernel import Kernel, codes
 import tpumagic
 from tpumagic.profiler.channel import Sender
 from tpumagic.profiler.workers import by_device
-from tpumagic.report import CAUSES, DeviceUse, Report
+from tpumagic.report import CAUSES, DeviceUse, Report, TimeSeries
 
 PRELUDE = """
     import os, signal, time, torch, torch_xla
@@ -274,3 +274,22 @@ def test_workers_whose_steps_no_sample_saw_are_still_side_by_side():
         return Report("train.py", "running", wall_seconds, breakdown, steps=13, devices=[DeviceUse("CPU:0")])
 
     assert list(by_device({Sender(11, 0, 1, 0): worker(5.0), Sender(12, 0, 1, 0): worker(5.2)})) == ["CPU:0", "CPU:1"]
+
+
+@pytest.mark.parametrize(("second_from", "second_until", "steps"), [(0.46, 0.495, [4, 4]), (0.492, 0.499, [8])])
+def test_workers_that_end_within_one_stretch_of_the_curve_are_told_apart_by_their_start(
+    second_from, second_until, steps
+):
+    def worker(start, end):
+        return Report(
+            name="worker",
+            status="finished",
+            wall_seconds=end,
+            breakdown=dict.fromkeys(CAUSES, 0.0) | {"startup": start, "busy": end - start},
+            steps=4,
+            devices=[DeviceUse("CPU:0")],
+            device_use=TimeSeries([0.4, end], [0.0, (end - start) / (end - 0.4)]),
+        )
+
+    sent = {Sender(2, 0, 1, 0): worker(0.45, 0.49), Sender(3, 0, 1, 0): worker(second_from, second_until)}
+    assert [report.steps for report in by_device(sent).values()] == steps

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
-from itertools import chain, count
+from itertools import chain, count, pairwise
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
@@ -193,9 +193,12 @@ def _follow(earlier: Report, later: Report) -> Report:
 
 
 def _first_work_seconds(report: Report) -> float:
-    """Steps on the host can be too short for any sample to show them as work."""
-    use, unseen = report.device_use, report.breakdown["startup"] if report.steps else report.wall_seconds
-    return next((at for at, busy in zip(use.seconds, use.values, strict=True) if busy), unseen)
+    use, startup_seconds = report.device_use, report.breakdown["startup"]
+    for (start, end), busy in zip(pairwise([0.0, *use.seconds]), use.values, strict=True):
+        if busy:
+            return min(max(start, startup_seconds), end)  # a short run can begin and end inside one stretch
+    # Steps on the host can be too short for any sample to show them as work.
+    return startup_seconds if report.steps else report.wall_seconds
 
 
 def _is_alive(pid: int) -> bool:
