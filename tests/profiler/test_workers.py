@@ -13,6 +13,7 @@ import tpumagic
 from tpumagic.profiler.channel import Sender
 from tpumagic.profiler.workers import by_device
 from tpumagic.report import CAUSES, DeviceUse, Report, TimeSeries
+from tpumagic.report.model import breakdown_of
 
 PRELUDE = """
     import os, signal, time, torch, torch_xla
@@ -285,7 +286,7 @@ def test_workers_that_end_within_one_stretch_of_the_curve_are_told_apart_by_thei
             name="worker",
             status="finished",
             wall_seconds=end,
-            breakdown=dict.fromkeys(CAUSES, 0.0) | {"startup": start, "busy": end - start},
+            breakdown=breakdown_of(startup=start, busy=end - start),
             steps=4,
             devices=[DeviceUse("CPU:0")],
             device_use=TimeSeries([0.4, end], [0.0, (end - start) / (end - 0.4)]),

@@ -115,9 +115,8 @@ class Sampler:
     def _blame(self, late_seconds: float, before: Stack, other_threads: Iterable[_Place]) -> Activity | None:
         """After a stall the thread is found where it next let go of the GIL, which is often its call to the device."""
         stacks = self._stacks
-        if (found := stacks.activity(self._last_stack)).cause in ("input", "host") or stacks.holds_gil(
-            self._last_stack
-        ):
+        found = stacks.activity(self._last_stack)
+        if found.cause in ("input", "host") or stacks.holds_gil(self._last_stack):
             if late_seconds > LONG_STALL_SECONDS:
                 self._long_stall = late_seconds, found
             return None
