@@ -14,7 +14,7 @@ DeviceKind = Literal["TPU", "GPU", "CPU"]
 # "guessed": worked out from the user's frames, source or names, since no library tells.
 Source = Literal["asked", "guessed"]
 # What a line is for, where that is not training. "waiting" is for other workers.
-Task = Literal["saving", "validation", "logging", "plotting", "compiling", "waiting"]
+Task = Literal["saving", "validation", "logging", "plotting", "collecting garbage", "compiling", "waiting"]
 
 
 class Site(NamedTuple):

@@ -154,6 +154,20 @@ def test_one_pause_between_folds_is_explained_and_promises_no_gain(folds, code):
     assert (finding.code, "faster" in finding.message) == (code, False)
 
 
+@pytest.mark.parametrize(("folds", "pauses", "is_needless"), [(5, 5, False), (5, 39, True), (1, 5, True)])
+def test_collecting_garbage_is_advised_against_except_between_folds(folds, pauses, is_needless):
+    paused = record([idle("host", 40, pauses, "collecting garbage")], plan=Plan(epochs_done=40))
+    phases = [Phase("train", 200, 20, line=2)] * folds
+    (finding,) = diagnose(replace(paused, report=replace(paused.report, phases=phases)))
+    assert ("faster" in finding.message, "not at each step" in finding.fix) == (is_needless, is_needless)
+
+
+def test_one_line_is_not_named_for_the_whole_of_a_chore_that_it_shares():
+    other = IdleShare("host", Site(3, "line 3", "save(b)", "saving"), 25, 10)
+    (finding,) = diagnose(record([idle("host", 30, 10, "saving"), other]))
+    assert "55.0 s, 30.0 s of that at `fit()`" in finding.message
+
+
 @pytest.mark.parametrize(
     ("trainer", "own_words"), [(KERAS, "validation_batch_size"), (TRANSFORMERS, "dataloader_drop_last=True")]
 )
@@ -214,12 +228,13 @@ def test_a_slow_run_is_never_silent(shares):
         ("validation", "validation_freq"),
         ("logging", "once an epoch"),
         ("plotting", "Draw"),
+        ("collecting garbage", "not at each step or epoch"),
     ],
 )
 def test_each_chore_has_its_own_name_and_cure(task, cure):
     (finding,) = diagnose(record([idle("host", 55, gaps=10, task=task)]))
     assert (finding.code, finding.severity, finding.seconds_lost) == ("host-bound", "warning", 55)
-    assert finding.message.startswith(task.title())
+    assert finding.message.startswith(task.capitalize())
     assert cure in finding.fix
 
 

@@ -129,23 +129,29 @@ def test_clearing_the_session_is_no_wait_for_batches_on_a_line_that_also_makes_t
             keras.backend.clear_session(); rows = 640
             fit(build(), rows=rows)
     """)
-    assert next(line.cause for line in report.lines if "clear_session" in line.source) == "dispatch"
+    assert next(line.cause for line in report.lines if "clear_session" in line.source) == "host"
 
 
-@pytest.mark.parametrize("just_before", ["time.sleep(0.05)", "gc.collect()"])
-def test_clearing_the_session_is_charged_to_its_own_line(kernel, just_before):
-    kernel.run("import gc, time\nclearing_seconds = 0")
+@pytest.mark.parametrize("sampler_starves", [False, True])
+def test_each_collection_between_folds_is_charged_to_its_own_line(kernel, sampler_starves):
+    """With a long switch interval the sampler cannot get in as a collection ends, as on a crowded CPU."""
+    kernel.run("import gc, sys, time\nseconds = [0, 0]")
     report = kernel.profile(f"""
         for fold in range(3):
             fit(build(), rows=128)
             if fold < 2:
-                {just_before}
+                interval = sys.getswitchinterval()
+                sys.setswitchinterval(10 if {sampler_starves} else interval)
                 began = time.perf_counter()
+                gc.collect()
+                collected = time.perf_counter()
                 keras.backend.clear_session()
-                clearing_seconds += time.perf_counter() - began
+                seconds[0] += collected - began
+                seconds[1] += time.perf_counter() - collected
+                sys.setswitchinterval(interval + 1e-9)
     """)
-    charged_seconds = sum(line.seconds for line in report.lines if "clear_session" in line.source)
-    assert charged_seconds > 0.25 * kernel.value("clearing_seconds"), report.lines
+    for call, true_seconds in zip(("gc.collect", "clear_session"), kernel.value("seconds"), strict=True):
+        assert sum(line.seconds for line in report.lines if call in line.source) > 0.75 * true_seconds, report.lines
 
 
 def test_whole_calls_on_endless_data_are_in_the_plan_and_the_step_time(kernel):

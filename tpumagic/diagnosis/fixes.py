@@ -56,6 +56,10 @@ GENERAL = {
     "validation": "Validate less often, such as every few epochs, and with larger batches: it keeps no gradients.",
     "logging": "Log every 50th step, not each one: if step % 50 == 0.",
     "plotting": "Draw once, after training. The live panel plots the loss, and tpumagic.log(name=value) adds a curve.",
+    "collecting garbage": (
+        "Call gc.collect() or Keras's clear_session() only between one model and the next, not at each step or epoch. "
+        "Python frees most memory without them."
+    ),
     "host-sync": (
         "Read values only now and then (if step % 50 == 0), or keep them on the device and read them after the loop."
     ),

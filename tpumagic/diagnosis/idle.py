@@ -33,6 +33,7 @@ USUAL_BATCH = 32
 MENTIONED_SHARE = 0.1  # of a finding's seconds
 FEWEST_SINGLE_OPS = 10  # in a step. Fewer only prepare its batch
 _BETWEEN_EPOCHS = "in a few long waits, as when the loader first starts, or starts again for each epoch"
+_BETWEEN_MODELS = "between one model and the next"
 
 
 def _loader_fix(record: Record) -> str:
@@ -61,8 +62,12 @@ def chores(record: Record) -> Finding | None:
     ]
     if not (judged := judge(record, shares)):
         return None
-    seconds, site = total(shares), costliest(by_chore[found[0]])
-    message = f"{found[0].title()}{at(site)} left the {record.device} idle for {span(total(by_chore[found[0]]))}"
+    seconds, site = total(shares), costliest(leading := by_chore[found[0]])
+    message = f"{found[0].capitalize()} left the {record.device} idle for {span(total(leading))}"
+    message += _partly_at(site, leading, total(leading))
+    if found == ["collecting garbage"] and record.models > 1 and _is_rarer_than_epochs(record, shares):
+        message += f", {_BETWEEN_MODELS}."
+        return Finding("host-bound", "note", message, record.fix("between-models"), line_of(site), seconds)
     message += "".join(f", and {chore} for {span(total(by_chore[chore]))}" for chore in found[1:])
     message += f". Without that: {record.gain(seconds)}."
     cures = [record.fix(chore, **_larger_batch(record)) for chore in found]
@@ -72,6 +77,11 @@ def chores(record: Record) -> Finding | None:
     return Finding(
         "input-bound" if waits else "host-bound", judged[0], message, "\n".join(cures), line_of(site), seconds
     )
+
+
+def _is_rarer_than_epochs(record: Record, shares: list[IdleShare]) -> bool:
+    rare = [share for share in shares if 2 * share.gaps <= (record.facts.plan.epochs_done or 0)]
+    return total(rare) >= MOST_SHARE * total(shares)
 
 
 def _restart_fix(record: Record, site: Site | None) -> str:
@@ -225,7 +235,7 @@ def _long_framework_pauses(record: Record) -> Finding | None:
     message = f"The framework's own Python left the {record.device} idle for {span(seconds)}"
     message += _partly_at(site, shares, seconds)
     if _is_between_models(record, site):
-        message, cure = f"{message}, between one model and the next.", record.fix("between-models")
+        message, cure = f"{message}, {_BETWEEN_MODELS}.", record.fix("between-models")
     else:
         message += f", in a few long pauses, as between epochs. Without that: {record.gain(seconds)}."
         cure = _restart_fix(record, site)

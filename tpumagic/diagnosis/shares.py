@@ -21,7 +21,7 @@ ALWAYS_REGULAR_GAPS = 100  # tiny steps run in bursts, so most have no gap of th
 FEWEST_EAGER_GAPS = 1000
 SLOW_SHARE, VERY_SLOW_SHARE = 0.25, 0.5  # idle, from which a run always gets a finding, and a warning
 MOST_SHARE = 0.8  # of a finding's seconds, from which one line or program is named for them all
-CHORES = ("saving", "validation", "logging", "plotting")
+CHORES = ("saving", "validation", "logging", "plotting", "collecting garbage")
 
 
 def turns_of(record: Record) -> int:

@@ -22,7 +22,6 @@ class Landmark(NamedTuple):
     path: str
     functions: tuple[str, ...] = ()
     task: Task | None = None
-    holds_gil: bool = False  # for long, so a stall that ends there is its own
 
 
 _PLOTTERS = ("/matplotlib/pyplot.py", "/matplotlib/figure.py", "/matplotlib/axes/", "/seaborn/", "/plotly/")
@@ -34,6 +33,7 @@ OF_ANY_FRAMEWORK = (
     Landmark("host", "/numpy/lib/", ("save", "savez", "savez_compressed"), "saving"),
     Landmark("host", "/safetensors/", ("save_file", "save_model"), "saving"),
     Landmark("host", "/joblib/", ("dump",), "saving"),
+    Landmark("host", "/tpumagic/probing/garbage.py", ("collect_garbage",), "collecting garbage"),
     Landmark("sync", "/threading.py", ("_wait",), "waiting"),  # of a Barrier
 )
 

@@ -38,7 +38,7 @@ class StackReader:
         self._outside = {id(own.f_code): own.f_code for own in user_frames(outside)}
         self._codes: dict[int, CodeType] = {}
         self._roles: dict[int, str | None] = {}
-        self._matches: dict[int, Landmark | None] = {}
+        self._tasks: dict[int, Task | None] = {}
         self._activities: dict[Stack, Activity] = {}
         self._call_instructions: set[tuple[int, int]] = set()
         self._step_instructions: set[tuple[int, int]] = set()
@@ -71,7 +71,8 @@ class StackReader:
         self._codes[id(code)] = code  # kept, so that no other code takes its id
         path = code.co_filename.replace(os.sep, "/")
         matches = (m for m in self._landmarks if m.path in path and (not m.functions or code.co_name in m.functions))
-        landmark = self._matches[id(code)] = next(matches, None)
+        landmark = next(matches, None)
+        self._tasks[id(code)] = landmark.task if landmark else None
         is_users = is_user_file(code.co_filename) and id(code) not in self._outside
         role = "user" if is_users else landmark.role if landmark else None
         roles[id(code)] = "context" if path.endswith("/contextlib.py") else role
@@ -135,9 +136,6 @@ class StackReader:
             activities[stack] = self._classify(stack)
         return activities[stack]
 
-    def holds_gil(self, stack: Stack) -> bool:
-        return any(landmark.holds_gil for key, _ in stack if (landmark := self._matches[key]))
-
     def _role(self, key: int) -> str | None:
         roles = self._roles
         return roles[key] if key in roles else self._learn(self._codes[key], roles)
@@ -157,7 +155,7 @@ class StackReader:
                     cause, code = self._user_cause(entry, stack[depth - 1][0] if depth else None), self._codes[entry[0]]
                     tasks.append(task_of(code, _line(code, entry[1]), self._lines_with_steps(entry[0])))
                 continue
-            tasks.append(landmark.task if (landmark := self._matches[entry[0]]) else None)
+            tasks.append(self._tasks[entry[0]])
             if role == "framework":
                 cause = cause or "dispatch"
             elif role and role != "context" and not (role in ("compute", "host") and cause == "input"):

@@ -82,6 +82,11 @@ class Sampler:
         with self._stacks.looking:
             pass
 
+    def look_from_here(self, *_: object, **__: object) -> None:
+        """For a thread that has held the GIL for long: on a busy machine it moves on before the sampler wakes."""
+        now = perf_counter()
+        self.with_frames(lambda others: self._look(now, others | {threading.get_ident(): sys._getframe(1)}))
+
     def _saw_a_wait(self) -> bool:
         return self._stacks.activity(self._last_stack).cause == "sync"
 
@@ -116,7 +121,7 @@ class Sampler:
         """After a stall the thread is found where it next let go of the GIL, which is often its call to the device."""
         stacks = self._stacks
         found = stacks.activity(self._last_stack)
-        if found.cause in ("input", "host") or stacks.holds_gil(self._last_stack):
+        if found.cause in ("input", "host"):
             if late_seconds > LONG_STALL_SECONDS:
                 self._long_stall = late_seconds, found
             return None

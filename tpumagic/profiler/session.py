@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from tpumagic.events import Points
+from tpumagic.probing.garbage import with_a_frame
 from tpumagic.probing.imports import after_import
 from tpumagic.probing.probe import Lane, Probe, RuntimeProbe
 from tpumagic.probing.shield import Shield
@@ -113,8 +114,10 @@ class Session:
         ours = sys.getswitchinterval()
         # Python keeps whole microseconds and rounds down.
         self.shield.on_undo(lambda: sys.setswitchinterval(interval + 1e-9) if sys.getswitchinterval() == ours else None)
-        # Between folds, the cell collects so that the next model has room.
-        self.shield.observe(gc, "collect", "let go of the cell's variables", before=self._sampler.wait_for_look)
+        # Between folds, the cell collects so that the next model has room: we must hold none of its variables then.
+        sampler, task = self._sampler, "follow a garbage collection"
+        self.shield.observe(gc, "collect", task, before=sampler.wait_for_look, after=sampler.look_from_here)
+        self.shield.wrap(gc, "collect", task, with_a_frame)
         self.watcher.start()
         for name, work in (
             ("sampler", self.shield.guard("sample the cell", self._sampler.run)),

@@ -23,8 +23,7 @@ LANDMARKS = (
     Landmark("input", "/keras/src/trainers/data_adapters/"),
     Landmark("input", "/keras/src/backend/jax/trainer.py", _FEEDERS),
     Landmark("sync", "/keras/src/utils/python_utils.py", ("pythonify_logs",)),
-    # It collects all garbage, and is no wait for batches on whichever line it stands.
-    Landmark("dispatch", "/keras/src/backend/common/global_state.py", ("clear_session",), holds_gil=True),
+    Landmark("dispatch", "/keras/src/backend/common/global_state.py", ("clear_session",)),  # on whichever line
     Landmark("host", "/keras/src/saving/", task="saving"),
     Landmark("host", "/keras/src/callbacks/model_checkpoint.py", ("_save_model",), "saving"),
     *(Landmark("host", f"/keras/src/callbacks/{name}.py", task="logging") for name in ("tensorboard", "csv_logger")),
