@@ -154,9 +154,12 @@ def test_one_pause_between_folds_is_explained_and_promises_no_gain(folds, code):
     assert (finding.code, "faster" in finding.message) == (code, False)
 
 
-@pytest.mark.parametrize(("folds", "pauses", "is_needless"), [(5, 5, False), (5, 39, True), (1, 5, True)])
-def test_collecting_garbage_is_advised_against_except_between_folds(folds, pauses, is_needless):
-    paused = record([idle("host", 40, pauses, "collecting garbage")], plan=Plan(epochs_done=40))
+@pytest.mark.parametrize(
+    ("folds", "epochs", "pauses", "is_needless"),
+    [(5, 40, 10, False), (5, 5, 5, False), (5, 10, 9, True), (5, 40, 39, True), (1, 40, 5, True)],
+)
+def test_collecting_garbage_is_advised_against_except_between_folds(folds, epochs, pauses, is_needless):
+    paused = record([idle("host", 40, pauses, "collecting garbage")], plan=Plan(epochs_done=epochs))
     phases = [Phase("train", 200, 20, line=2)] * folds
     (finding,) = diagnose(replace(paused, report=replace(paused.report, phases=phases)))
     assert ("faster" in finding.message, "not at each step" in finding.fix) == (is_needless, is_needless)

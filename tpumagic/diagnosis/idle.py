@@ -65,7 +65,7 @@ def chores(record: Record) -> Finding | None:
     seconds, site = total(shares), costliest(leading := by_chore[found[0]])
     message = f"{found[0].capitalize()} left the {record.device} idle for {span(total(leading))}"
     message += _partly_at(site, leading, total(leading))
-    if found == ["collecting garbage"] and record.models > 1 and _is_rarer_than_epochs(record, shares):
+    if found == ["collecting garbage"] and _comes_with_each_model(record, shares):
         message += f", {_BETWEEN_MODELS}."
         return Finding("host-bound", "note", message, record.fix("between-models"), line_of(site), seconds)
     message += "".join(f", and {chore} for {span(total(by_chore[chore]))}" for chore in found[1:])
@@ -79,9 +79,11 @@ def chores(record: Record) -> Finding | None:
     )
 
 
-def _is_rarer_than_epochs(record: Record, shares: list[IdleShare]) -> bool:
-    rare = [share for share in shares if 2 * share.gaps <= (record.facts.plan.epochs_done or 0)]
-    return total(rare) >= MOST_SHARE * total(shares)
+def _comes_with_each_model(record: Record, shares: list[IdleShare]) -> bool:
+    """Rather than with each step or epoch. Other pauses of the same length are among the gaps, hence the slack."""
+    most_gaps = max(1.5 * record.models, (record.facts.plan.epochs_done or 0) / 2)
+    rare = [share for share in shares if share.gaps <= most_gaps]
+    return record.models > 1 and total(rare) >= MOST_SHARE * total(shares)
 
 
 def _restart_fix(record: Record, site: Site | None) -> str:
