@@ -52,7 +52,10 @@ SETUPS = {
     torch.set_num_threads(1)
     device = torch_xla.device()
     batches = [(torch.from_numpy(x), torch.from_numpy(y)) for x, y in batches]
-    net = lambda: nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 1))
+
+    def net():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 1))
 
     def train(forward, optimizer, on="cpu", after_step=lambda: None):
         for x, y in batches:
@@ -162,6 +165,14 @@ CONVERGES = """
     for _ in range(10_100):
         params, state, loss = step(params, state, X[0, :4], Y[0, :4])
 """
+IN_A_TYPE = """
+model = net().to(BLANK)
+train(lambda x: model(x.to(BLANK)), torch.optim.Adam(model.parameters(), rate))
+"""
+SPARSE = """
+model = nn.Sequential(nn.Embedding(20_000, 8), net()[0], nn.Linear(64, 1))
+train(lambda x: model[1:](model[0](torch.randint(20_000, (2,))).ravel()), torch.optim.SGD(model.parameters(), 0.01))
+"""
 TORCH = "model = net()\noptimizer = torch.optim.Adam(model.parameters())\n"
 TF_LOOP = "step = make(BLANK)\nfor x, y in batches:\n    loss = step(x, y)"
 FAULTS = {
@@ -256,13 +267,11 @@ FAULTS = {
             "optimizer.step()",
             ("never takes a step",),
         ),
-        Fault(
-            "weights-stuck",
-            "model = net().to(BLANK)\ntrain(lambda x: model(x.to(BLANK)), torch.optim.Adam(model.parameters(), 1e-5))",
-            "torch.bfloat16",
-            "torch.float32",
-            ("bfloat16",),
+        *(
+            Fault("weights-stuck", f"rate = {rate}{IN_A_TYPE}", "torch.bfloat16", "torch.float32", ("bfloat16",))
+            for rate in (1e-5, 2e-6)  # at the second, only a few values move at all
         ),
+        Fault(None, SPARSE),
         Fault(None, TORCH + "model[0].requires_grad_(False)\ntrain(model, optimizer)"),
         Fault(None, TORCH + "train(lambda x: without_gradients(model, x), optimizer)"),
         Fault(None, "model = net()\ntrain(model, torch.optim.Adam(model[2].parameters()))"),

@@ -110,7 +110,8 @@ def _state(before: _Seen, now: _Seen) -> Any:
         return "moving"
     by_size = moved[np.argsort(sizes)][np.count_nonzero(sizes == 0) :]  # a zero may be pruned, or padding
     is_rounded = by_size.size >= 4 * SMALLEST and by_size[by_size.size // 2 :].mean() < LARGE_MOVED_SHARE
-    return "rounded" if is_rounded and by_size[:SMALLEST].mean() > SMALLEST_MOVED_SHARE else "moving"
+    by_chance = max(1, SMALLEST_MOVED_SHARE * min(SMALLEST, by_size.sum()))  # at a low rate, only a few move at all
+    return "rounded" if is_rounded and by_size[:SMALLEST].sum() > by_chance else "moving"
 
 
 def _copies_differ(before: _Seen, now: _Seen) -> bool:
