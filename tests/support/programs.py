@@ -62,7 +62,10 @@ TENSORFLOW = """
 
     def prefetched(seconds):
         signature = tf.TensorSpec((256, 32)), tf.TensorSpec((256, 1))
-        return tf.data.Dataset.from_generator(lambda: loader(seconds), output_signature=signature).prefetch(2)
+        dataset = tf.data.Dataset.from_generator(lambda: loader(seconds), output_signature=signature).prefetch(2)
+        options = tf.data.Options()
+        options.autotune.enabled = False  # or the end of the pass can wait a second for the tuner to wake
+        return dataset.with_options(options)
 
     def new(rate=0.05, seconds=STEP_SECONDS, loss_of=lambda p, y: tf.reduce_mean((p - y) ** 2), **jit):
         global step, eager_step
@@ -117,6 +120,7 @@ TORCH_XLA = """
     def new(rate=0.05, on=device, tiny=False, loss_of=torch.nn.functional.mse_loss):
         global layer, optimizer, step, sync_seconds
         sync_seconds = []
+        torch.manual_seed(0)
         layer = torch.nn.Linear(32, 1).to(on)
         optimizer = torch.optim.SGD(layer.parameters(), lr=rate)
 
