@@ -32,6 +32,31 @@ def test_the_estimate_agrees_with_the_truth_and_with_a_trace(tmp_path, framework
 
 
 @pytest.mark.needs("jax")
+def test_a_call_that_ended_before_a_collection_is_not_busy_during_it(kernel):
+    """With a long switch interval no other thread can note the call's end in time, as on a crowded CPU."""
+    kernel.run("""
+        import gc, sys, time, jax
+        step, w = jax.jit(lambda w: w @ w @ w), jax.numpy.eye(500)
+        step(w).block_until_ready()
+        heap = [[] for _ in range(3_000_000)]
+    """)
+    report = kernel.profile("""
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(10)
+        began = time.perf_counter()
+        w = step(w)
+        while not w.is_ready():
+            pass
+        ready = time.perf_counter()
+        gc.collect()
+        collected = time.perf_counter()
+        sys.setswitchinterval(interval + 1e-9)
+    """)
+    call_seconds, collection_seconds = kernel.value("[ready - began, collected - ready]")
+    assert 0 < report.breakdown["busy"] < call_seconds + 0.2 * collection_seconds
+
+
+@pytest.mark.needs("jax")
 def test_a_profiler_that_is_already_running_is_left_alone(kernel, tmp_path):
     kernel.run("import jax\nstep, w = jax.jit(lambda w: w * 2), jax.numpy.ones(4)\njax.profiler.start_trace('mine')")
     report = kernel.profile("for _ in range(9):\n    w = step(w)", "--trace")

@@ -60,6 +60,7 @@ class CallTimer:
         self._round, self._doubt_since = 0, perf_counter()
         self._was_drained = False
         watcher.before_beat.append(self._look)
+        watcher.before_stall.append(self._note_ended_calls)
 
     def busy_since(self) -> float | None:
         try:
@@ -143,6 +144,12 @@ class CallTimer:
         elif end := self._end_if_stalled(now):
             call.latest = call.latest if is_running is None else min(call.latest, end)
             self._watcher.hurry_until = now + HURRY_SECONDS
+
+    def _note_ended_calls(self) -> None:
+        """Or a call that the watcher has not come to yet might seem to have run all through the stall."""
+        for call in list(self._pending):
+            if self._is_running(call.output) is False:
+                call.latest = min(call.latest, perf_counter())
 
     def _finish(self) -> None:
         """On the watcher's thread."""

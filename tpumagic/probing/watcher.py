@@ -45,6 +45,7 @@ class Watcher:
         self._thread = threading.Thread(target=self._work, name="tpumagic-watcher", daemon=True)
         self.beat = Beat()
         self.before_beat: list[Callable[[float], object]] = []  # called by the sampler
+        self.before_stall: list[Callable[[], object]] = []  # called by a thread that is about to keep the GIL
         self.hurry_until = 0.0  # until then, the sampler is asked to look as often as it can
 
     def stamp(self) -> tuple[float, float]:

@@ -77,10 +77,11 @@ class Sampler:
         with self._stacks.looking, collection_paused():
             return look(_other_threads())
 
-    def wait_for_look(self, *_: object, **__: object) -> None:
-        """Afterwards we hold no frame that had returned before."""
+    def before_collection(self, *_: object, **__: object) -> None:
+        """Afterwards we hold no frame that had returned before, and know which calls to the device are over."""
         with self._stacks.looking:
-            pass
+            for look in self._watcher.before_stall:
+                look()
 
     def look_from_here(self, *_: object, **__: object) -> None:
         """For a thread that has held the GIL for long: on a busy machine it moves on before the sampler wakes."""

@@ -116,7 +116,7 @@ class Session:
         self.shield.on_undo(lambda: sys.setswitchinterval(interval + 1e-9) if sys.getswitchinterval() == ours else None)
         # Between folds, the cell collects so that the next model has room: we must hold none of its variables then.
         sampler, task = self._sampler, "follow a garbage collection"
-        self.shield.observe(gc, "collect", task, before=sampler.wait_for_look, after=sampler.look_from_here)
+        self.shield.observe(gc, "collect", task, before=sampler.before_collection, after=sampler.look_from_here)
         self.shield.wrap(gc, "collect", task, with_a_frame)
         self.watcher.start()
         for name, work in (
