@@ -6,11 +6,12 @@ import os
 import pickle
 import re
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 
 SUPPORT = Path(__file__).parent  # kernels can import the tests' helpers
 ROOT = SUPPORT.parents[1]
@@ -67,7 +68,13 @@ class Kernel:
         merged["PATH"] = os.path.dirname(sys.executable) + os.pathsep + merged["PATH"]
         merged.pop("PYTEST_CURRENT_TEST", None)  # ipykernel captures output differently when it sees this
         variables = {name: value for name, value in merged.items() if value is not None}
-        self.manager, self.client = start_new_kernel(startup_timeout=120, cwd=cwd and str(cwd), env=variables)
+        # Not TCP: another process can take a port between the moment it is picked and the moment the kernel binds it.
+        self._socket_folder = tempfile.TemporaryDirectory()
+        self.manager = KernelManager(kernel_name="python", transport="ipc", ip=f"{self._socket_folder.name}/kernel")
+        self.manager.start_kernel(cwd=cwd and str(cwd), env=variables)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=120)
         if load:
             self.run("%load_ext tpumagic\nimport tpumagic")
 
@@ -77,6 +84,7 @@ class Kernel:
     def __exit__(self, *_):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._socket_folder.cleanup()
 
     def attempt(self, code, timeout=300, on_message=None, allow_stdin=True):
         messages = []
