@@ -310,6 +310,22 @@ def test_a_forward_pass_on_its_own_line_is_not_input(kernel, wrap):
     assert report.breakdown["input"] < report.breakdown["busy"] / 10
 
 
+@pytest.mark.parametrize("scope", ["if True:", "@lambda train: train()\ndef train():"], ids=["cell", "function"])
+def test_freeing_the_last_forward_pass_is_not_input(kernel, scope):
+    kernel.run('import weakref; build("cpu")')
+    loop = """
+        for x in X.split(32):
+            out = model(x)
+            weakref.finalize(out, time.sleep, 0.03)
+            loss = out.square().mean()
+            loss.backward()
+            optimizer.step()
+    """
+    report = kernel.profile(scope + loop)
+    assert (report.lines[0].source, report.lines[0].cause) == ("out = model(x)", "host")
+    assert "input-bound" not in codes(report)
+
+
 @pytest.mark.parametrize(
     "loop",
     [

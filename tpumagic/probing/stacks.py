@@ -16,6 +16,7 @@ from tpumagic.probing.source import LOOPS, enclosing, feeding_lines, is_user_fil
 MOST_CACHED = 5000
 MOST_SOURCE_CHARACTERS = 160
 _FETCH_OPCODES = {dis.opmap[name] for name in ("FOR_ITER", "GET_ITER")}
+_REBINDINGS = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 
 # For each frame that matters, innermost first: the id of its code, and the instruction it is at.
 Stack = tuple[tuple[int, int], ...]
@@ -178,7 +179,10 @@ class StackReader:
         line = _line(code, instruction)
         if callee and instruction < self._step_lines.get((entry[0], line), 0) and self._role(callee) == "user":
             return "input"  # as in step(load(index))
-        return self._feeding.get((code.co_filename, line))
+        role = self._feeding.get((code.co_filename, line))
+        if role == "upstream" and dis.opname[_opcode(code, instruction)].startswith(_REBINDINGS):
+            return None  # `out = model(x)` is freeing the last step's tensors
+        return role
 
     def _site(self, own: list[tuple[int, int]]) -> Site | None:
         return self.site_of([(self._codes[key], _line(self._codes[key], instruction)) for key, instruction in own])

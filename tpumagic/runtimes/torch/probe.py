@@ -15,7 +15,7 @@ LANDMARKS = (
     Landmark("host", "/torch/serialization.py", ("save",), "saving"),
     Landmark("host", "/torch/serialization.py"),
     Landmark("sync", "/torch/distributed/distributed_c10d.py", ("barrier", "all_reduce", "all_gather"), "waiting"),
-    Landmark("compute", "/torch/nn/modules/module.py", ("_call_impl",)),
+    Landmark("compute", "/torch/nn/modules/module.py", ("_wrapped_call_impl", "_call_impl")),
     Landmark("compute", "/torch/_dynamo/eval_frame.py", ("compile_wrapper",)),
     Landmark("compute", "/torch/autograd/"),
     Landmark("compute", "/torch/optim/"),
