@@ -74,7 +74,11 @@ class Kernel:
         self.manager.start_kernel(cwd=cwd and str(cwd), env=variables)
         self.client = self.manager.client()
         self.client.start_channels()
-        self.client.wait_for_ready(timeout=120)
+        try:
+            self.client.wait_for_ready(timeout=120)
+        except RuntimeError:
+            self.__exit__()
+            raise
         if load:
             self.run("%load_ext tpumagic\nimport tpumagic")
 
